@@ -30,6 +30,7 @@ def load_optimizer(optimizer: Optimizer, model: nn.Module, source: str | os.Path
     their names in `model`, so their order does not matter. The model's weights are left alone. If anything does not
     match, `CheckpointError` is raised and the optimizer is unchanged.
     """
+    _require_plain_parameters(optimizer, model)
     store = Store()
     try:
         catalog = open_source(store, os.path.expanduser(source)).catalog
@@ -37,6 +38,18 @@ def load_optimizer(optimizer: Optimizer, model: nn.Module, source: str | os.Path
     except CkptsvcError as error:
         raise CheckpointError(str(error)) from error
     return catalog.training.step
+
+
+def _require_plain_parameters(optimizer: Optimizer, model: nn.Module) -> None:
+    from torch.distributed.tensor import DTensor  # slow to import
+
+    given = {id(param) for group in optimizer.param_groups for param in group["params"] if isinstance(param, DTensor)}
+    if given:
+        names = [name for name, param in model.named_parameters() if id(param) in given] or ["some parameters"]
+        raise CheckpointError(
+            "load_optimizer does not support DTensor parameters, which FSDP2 and tensor parallelism use: "
+            f"{some(names, 3)}. The optimizer is unchanged. Give it a model and an optimizer that are not sharded."
+        )
 
 
 def _read_state_dict(store: Store, catalog: Catalog, optimizer: Optimizer, model: nn.Module) -> dict[str, Any]:
