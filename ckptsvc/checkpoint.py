@@ -13,7 +13,7 @@ from .export.files import Output
 from .export.options import Rows, as_slice
 from .export.plan import cut_rows
 from .formats import Source, open_source
-from .reading import Audit, Gaps, TensorReader
+from .reading import ChecksumVerifier, TensorReader, UnreadBytes
 from .storage import Store
 
 if TYPE_CHECKING:
@@ -102,10 +102,10 @@ class Checkpoint:
         tensor = self._catalog.tensor(name, state)
         entry, _, start = cut_rows(Output.whole(name, tensor, tensor.dtype.widened), cut, name)
         values = np.empty(entry.shape, entry.dtype.full_name)
-        audit = Audit(self._catalog.checksums)
+        audit = ChecksumVerifier(self._catalog.checksums)
         with self._store.reader() as reader:
             TensorReader(reader, audit).read_into(tensor, start, values.reshape(-1).view(np.uint8).data, entry.dtype)
-            audit.finish(reader, Gaps.READ_IF_CHEAP)
+            audit.finish(reader, UnreadBytes.READ_IF_CHEAP)
         return values
 
     def state(self, name: str) -> dict[str, Any]:

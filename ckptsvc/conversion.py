@@ -20,7 +20,7 @@ from .export.work import Progress
 from .export.write import Manner, Written, write
 from .formats import Source, open_source
 from .formats.safetensors.conventions import SUFFIX
-from .reading import Gaps
+from .reading import UnreadBytes
 from .storage import Store, urls
 
 _OTHER_FORMATS = (".bin", ".pt", ".pth", ".npz", ".gguf", ".onnx", ".safetensor")
@@ -154,7 +154,7 @@ def export(
         plan = plan_one_file(catalog, options, os.path.basename(to.path))
     else:
         plan = plan_folder(catalog, options, assets)
-    report = _run(store, source, plan, to, Gaps.READ_IF_CHEAP if options.narrows else Gaps.READ, manner)
+    report = _run(store, source, plan, to, UnreadBytes.READ_IF_CHEAP if options.narrows else UnreadBytes.READ, manner)
     report.notes.extend(reports.conversion_notes(catalog, plan, options, assets))
     report.warnings.extend(assets.warnings if assets else [])
     return report
@@ -178,7 +178,7 @@ def save_state(
     cast = None if dtype is None else parse.parse_dtype(dtype)
     plan = plan_state(checkpoint._catalog, name, os.path.basename(path), states, cut, cast)
     to = Destination(path, overwrite, one_file=True)
-    return _run(checkpoint._store, checkpoint._source, plan, to, Gaps.READ_IF_CHEAP, Manner(fsync))
+    return _run(checkpoint._store, checkpoint._source, plan, to, UnreadBytes.READ_IF_CHEAP, Manner(fsync))
 
 
 def output_path(output: PathLike) -> str:
@@ -196,7 +196,7 @@ def _refuse_other_formats(output: str) -> None:
         )
 
 
-def _run(store: Store, source: Source, plan: Plan, to: Destination, gaps: Gaps, manner: Manner) -> Report:
+def _run(store: Store, source: Source, plan: Plan, to: Destination, gaps: UnreadBytes, manner: Manner) -> Report:
     catalog = source.catalog
     to.refuse_source(source)
     to.replaceable(plan.files)

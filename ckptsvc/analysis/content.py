@@ -30,7 +30,7 @@ def holds_recorded_content(store: Store, catalog: Catalog) -> bool:
     """Checksums stay as they are when the bytes under them rot, so only reading can tell."""
     scan = Scan(store, catalog.checksums)
     for _ in scan.run(lambda: (_Reading((t,)) for parameter in catalog.stored for t in parameter.tensors.values())):
-        if scan.audit.unchecked_bytes:
+        if scan.verifier.unchecked_bytes:
             return False
     return not scan.finish_all()
 

@@ -9,7 +9,7 @@ from operator import attrgetter
 
 from ..catalog import DType, Tensor
 from ..formats import Source
-from ..reading import Gaps
+from ..reading import UnreadBytes
 from ..storage import Store
 from .arithmetic import finite, ratio
 from .distance import Distance, Tolerance
@@ -81,7 +81,9 @@ def compare(
         row = _row(job, found, exported)
         equal &= row.equal
         packed.append(marshal.dumps(_fields_of_row(row)))
-    corrupt = [f"{found}." for found in scan.finish(Gaps.SKIP if selection.narrows else Gaps.READ_IF_CHEAP)]
+    corrupt = [
+        f"{found}." for found in scan.finish(UnreadBytes.SKIP if selection.narrows else UnreadBytes.READ_IF_CHEAP)
+    ]
     only_in_a, only_in_b = pairing.unmatched()
     scalars, hyperparameters = pairing.changes()
     return Diff(

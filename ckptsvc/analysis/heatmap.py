@@ -9,7 +9,7 @@ import numpy as np
 
 from ..catalog import Catalog, Tensor
 from ..catalog.boxes import boxes_of_range
-from ..reading import Gaps
+from ..reading import UnreadBytes
 from ..storage import Store
 from .arithmetic import finite
 from .scan import Array, Block, Scan
@@ -40,7 +40,7 @@ def heat_map(store: Store, catalog: Catalog, tensor: Tensor) -> HeatMap:
     ((_, squares),) = scan.run(lambda: [job])
     cells = np.sqrt(squares / np.outer(np.diff(job.row_edges), np.diff(job.column_edges)))
     rounded = [[finite(float(f"{cell:.4g}")) for cell in row] for row in cells.tolist()]
-    corrupt = [f"{mismatch}." for mismatch in scan.finish(Gaps.SKIP)]
+    corrupt = [f"{mismatch}." for mismatch in scan.finish(UnreadBytes.SKIP)]
     return HeatMap(job.row_edges.tolist(), job.column_edges.tolist(), rounded, corrupt)
 
 

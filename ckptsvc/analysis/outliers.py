@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Literal
 
 from ..errors import UsageError
+from ..sorting import natural_key
 from ..wording import some
 from .rows import sorted_rows
 
@@ -88,7 +89,7 @@ def ranked(rows: Sequence[TensorStats], order: str) -> Sequence[TensorStats]:
     if order == "model":
         return rows
     if order == "name":
-        return sorted_rows(rows, lambda row: _NUMBER.sub(lambda digits: digits[0].zfill(20), row.name))
+        return sorted_rows(rows, lambda row: natural_key(row.name))
     figure = _FIGURES[order]
     return sorted_rows(
         rows, lambda row: (not (row.nan_count or row.inf_count), figure(row) is None, -(figure(row) or 0))

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from ..catalog import Checksums, DType, Extent, Tensor
-from ..reading import Audit, Gaps, TensorReader
+from ..reading import ChecksumVerifier, TensorReader, UnreadBytes
 from ..storage import File, Store
 
 Array = NDArray[Any]
@@ -88,7 +88,7 @@ class Mismatch(NamedTuple):
         )
 
 
-class _ListingAudit(Audit):
+class _CollectingVerifier(ChecksumVerifier):
     def __init__(self, checksums: Mapping[File, Checksums]) -> None:
         super().__init__(checksums)
         self.mismatches: list[Mismatch] = []
@@ -111,7 +111,7 @@ class Scan:
     def __init__(self, store: Store, checksums: Mapping[File, Checksums], progress: Progress | None = None) -> None:
         self._store = store
         self._progress = progress
-        self.audit = _ListingAudit(checksums)
+        self.verifier = _CollectingVerifier(checksums)
 
     def run(
         self, plan: Callable[[], Iterable[AnyJob]], block_elements: int = BLOCK_ELEMENTS
@@ -131,13 +131,13 @@ class Scan:
 
     def finish_all(self) -> list[Mismatch]:
         """Also reads what lies under the checksums that no job has touched."""
-        self.audit.expect_all()
-        return self.finish(Gaps.READ)
+        self.verifier.expect_all()
+        return self.finish(UnreadBytes.READ)
 
-    def finish(self, gaps: Gaps) -> list[Mismatch]:
+    def finish(self, gaps: UnreadBytes) -> list[Mismatch]:
         with self._store.reader() as reader:
-            self.audit.finish(reader, gaps)
-        return sorted(self.audit.mismatches, key=lambda found: (found.file.rank or 0, found.file.path, found.extent))
+            self.verifier.finish(reader, gaps)
+        return sorted(self.verifier.mismatches, key=lambda found: (found.file.rank or 0, found.file.path, found.extent))
 
     def _measured(self, batches: Iterable[list[_Span]]) -> Iterator[tuple[list[_Span], list[Any]]]:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -146,7 +146,7 @@ class Scan:
 
         def measure(batch: list[_Span]) -> tuple[list[_Span], list[Any]]:
             if not hasattr(own, "block"):
-                own.tensors = TensorReader(readers.enter_context(self._store.reader(thread_count)), self.audit)
+                own.tensors = TensorReader(readers.enter_context(self._store.reader(thread_count)), self.verifier)
                 own.block = Block(own.tensors)
             own.tensors.expect((tensor, span.start, span.stop) for span in batch for tensor in span.job.tensors)
             parts = []

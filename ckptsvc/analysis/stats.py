@@ -13,7 +13,7 @@ from operator import attrgetter
 
 from ..catalog import WEIGHT, Catalog, Parameter, Tensor
 from ..formats import Source
-from ..reading import Gaps
+from ..reading import UnreadBytes
 from ..storage import Store
 from .adam import FIRST_MOMENT, AdamUpdate
 from .arithmetic import finite, ratio
@@ -72,7 +72,7 @@ def measure(store: Store, source: Source, selection: Selection, progress: Progre
         for row in job.rows(part):
             peers.add(row)
             packed.append(_pack(row))
-    corrupt = [f"{mismatch}." for mismatch in scan.finish(Gaps.SKIP if selection.narrows else Gaps.READ)]
+    corrupt = [f"{mismatch}." for mismatch in scan.finish(UnreadBytes.SKIP if selection.narrows else UnreadBytes.READ)]
     return report(source, selection, Rows(range(len(packed)), partial(_unpack, packed, peers.scores())), corrupt)
 
 

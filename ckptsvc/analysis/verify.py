@@ -46,8 +46,8 @@ def verify_source(store: Store, source: Source, progress: Progress | None = None
         verdict=verdict_of(findings),
         findings=findings,
         tensor_count=tensor_count,
-        checked_bytes=scan.audit.checked_bytes + unused_bytes,
-        unchecked_bytes=scan.audit.unchecked_bytes,
+        checked_bytes=scan.verifier.checked_bytes + unused_bytes,
+        unchecked_bytes=scan.verifier.unchecked_bytes,
     )
 
 
@@ -71,7 +71,7 @@ def _check_unused(
         for (_, tallies), (keys, _) in zip(scan.run(checks.__iter__), found.floats, strict=True):
             values.add_unnamed(keys, tallies)
         findings += (_checksum_finding(mismatch, [], []) for mismatch in scan.finish_all())
-        checked += scan.audit.checked_bytes
+        checked += scan.verifier.checked_bytes
     return checked
 
 

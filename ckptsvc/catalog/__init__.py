@@ -3,9 +3,9 @@
 from .boxes import Box, row_major_strides
 from .checksums import Checksums, Extent
 from .dtypes import DType
-from .layouts import Concatenated, EvenSplit, Fragment, Layout, Partitions, Tensor, Whole, row_length
+from .layouts import Concatenated, EvenSplit, Fragment, Layout, Partitions, SingleFile, Tensor, partition_numel
 from .model import WEIGHT, Catalog, Group, Json, Kind, Parameter, Training
-from .tiles import NotATiling, Tile, tiled
+from .tiles import Tile, TilingError, tiled
 
 __all__ = [
     "WEIGHT",
@@ -21,14 +21,16 @@ __all__ = [
     "Json",
     "Kind",
     "Layout",
-    "NotATiling",
     "Parameter",
     "Partitions",
+    "SingleFile",
     "Tensor",
     "Tile",
+    "TilingError",
     "Training",
-    "Whole",
-    "row_length",
+    "partition_numel",
     "row_major_strides",
     "tiled",
 ]
+
+Whole, NotATiling, row_length = SingleFile, TilingError, partition_numel  # former names, to be removed

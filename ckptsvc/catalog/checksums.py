@@ -16,7 +16,7 @@ class Checksums:
     """The extents of one file, which do not overlap. Packed, since every rank can have one for each tensor."""
 
     __slots__ = ("_crcs", "_starts", "_stops")
-    in_blocks = False  # whether extents are so small that any read can afford to check those that it touches
+    is_blockwise = False  # whether extents are so small that any read can afford to check those that it touches
 
     def __init__(self, extents: Iterable[Extent]) -> None:
         ordered = sorted(extents)
@@ -42,7 +42,7 @@ class BlockChecksums(Checksums):
     """A whole file in blocks of one size, the last of which may be shorter."""
 
     __slots__ = ("_block_size", "_file_size")
-    in_blocks = True
+    is_blockwise = True
 
     def __init__(self, file_size: int, block_size: int, crcs: "array[int]") -> None:
         self._file_size = file_size

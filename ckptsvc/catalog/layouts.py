@@ -73,7 +73,7 @@ class Tensor:
 
 
 @dataclass(frozen=True, slots=True)
-class Whole:
+class SingleFile:
     """The tensor lies in one file."""
 
     file: File
@@ -130,7 +130,7 @@ class Concatenated:
             self.partitions.require(rank, min(self.length, end - rank * self.length) * item_size)
 
 
-def row_length(numel: int, ranks: int) -> int:
+def partition_numel(numel: int, ranks: int) -> int:
     """How many elements each rank holds of a tensor that is split evenly, padding included."""
     return -(-numel // ranks)
 

@@ -24,7 +24,7 @@ class Tile(NamedTuple):
         return cls(Box(corner, source.shape), source, (0,) * len(corner))
 
 
-class NotATiling(ValueError):
+class TilingError(ValueError):
     """The text completes the sentence 'The pieces ...'. A format adds whose they are."""
 
 
@@ -33,7 +33,7 @@ def tiled(shape: Shape, tiles: Iterable[Tile]) -> Tensor:
     given = list(tiles)
     sample = given[0].source
     if any(tile.source.dtype is not sample.dtype for tile in given):
-        raise NotATiling("differ in dtype")
+        raise TilingError("differ in dtype")
     filled = [tile for tile in given if tile.box.numel]
     if (
         len(filled) == 1
@@ -54,9 +54,9 @@ class Tiled:
         self._tiles = sorted(tiles, key=lambda tile: tile.box.corner)
         for box, source, origin in self._tiles:
             if not box.fits(shape) or not Box(origin, box.shape).fits(source.shape):
-                raise NotATiling(f"do not fit the shape {list(shape)}")
+                raise TilingError(f"do not fit the shape {list(shape)}")
             if isinstance(source.layout, Tiled):
-                raise NotATiling("are themselves cut along their dimensions")
+                raise TilingError("are themselves cut along their dimensions")
         ends = (tile.box.position(tile.box.numel - 1, shape) + 1 for tile in self._tiles)
         self._ends = list(accumulate(ends, max))  # never falling, so that bisection finds the first tile of a range
 
@@ -70,10 +70,10 @@ class Tiled:
                 other for other in open_boxes if not shape or other.corner[axis] + other.shape[axis] > box.corner[axis]
             ]
             if any(map(box.overlaps, open_boxes)):
-                raise NotATiling(f"overlap at {list(box.corner)}")
+                raise TilingError(f"overlap at {list(box.corner)}")
             open_boxes.append(box)
         if (covered := sum(tile.box.numel for tile in self._tiles)) != math.prod(shape):
-            raise NotATiling(f"hold {covered:,} of its {math.prod(shape):,} elements")
+            raise TilingError(f"hold {covered:,} of its {math.prod(shape):,} elements")
 
     def fragments(self, start: int, stop: int, item_size: int) -> Iterator[Fragment]:
         for index in range(bisect_right(self._ends, start), len(self._tiles)):

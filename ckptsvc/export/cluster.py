@@ -20,7 +20,7 @@ from .._version import __version__
 from ..catalog import Catalog, Checksums
 from ..errors import CkptsvcError, OutputError, UsageError
 from ..reading import BLOCK_BYTES
-from ..reading.audit import Ledger, Piece
+from ..reading.checksums import ChecksumRecorder, PartialChecksum
 from ..storage import File, Store, urls
 from ..storage.commit import Staging
 from ..storage.files import changed
@@ -34,7 +34,7 @@ _LARGEST_TASK = 256 << 20
 _TASKS_PER_THREAD = 4
 _FIRST_WORKER_SECONDS = 60
 _HEARTBEAT_SECONDS = 0.2
-Receipt = tuple[list[Piece], int, Counter[str]]  # the CRCs, the bytes that have none, and the overflows
+Receipt = tuple[list[PartialChecksum], int, Counter[str]]  # the CRCs, the bytes that have none, and the overflows
 
 
 def require_usable(address: str) -> None:
@@ -179,7 +179,7 @@ class _Order:
 
     def run(self, job: Callable[[Threads], None]) -> Receipt:
         _require_version(self.version)  # it may have come from another worker
-        ledger = Ledger(self.checksums)
+        ledger = ChecksumRecorder(self.checksums)
         work = Work(self.store, ledger, 0, _stopping_when_cancelled())
         job(Threads(work, most=1))
         return ledger.pieces, ledger.unchecked_bytes, work.overflows

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from ..catalog import DType, Tensor, Whole
+from ..catalog import DType, SingleFile, Tensor
 from ..formats.safetensors.conventions import state_key
 from ..formats.safetensors.header import Entry, in_file_order, lay_out
 from ..reading import TensorReader
-from ..reading.bands import Span, short_rows
+from ..reading.coalescing import ElementRange, small_partition_count
 from ..storage import File, urls
 
 
@@ -71,7 +71,9 @@ class PlannedFile:
 
     @classmethod
     def copy(cls, name: str, file: File) -> PlannedFile:
-        return cls(name, b"", (Output.whole(name, Tensor((file.size,), DType.U8, Whole(file, 0)), DType.U8),), (0,))
+        return cls(
+            name, b"", (Output.whole(name, Tensor((file.size,), DType.U8, SingleFile(file, 0)), DType.U8),), (0,)
+        )
 
     @property
     def size(self) -> int:
@@ -85,7 +87,7 @@ class PlannedFile:
     @cached_property
     def rows_per_tensor(self) -> int:
         """The short rows of a byte's tensor, on average: about the ranks, where small tensors are split over them."""
-        cut = ((output, short_rows(output.source)) for output in self.outputs)
+        cut = ((output, small_partition_count(output.source)) for output in self.outputs)
         return sum(rows * output.entry.size for output, rows in cut if rows) // max(1, self.size)
 
     def fill(self, offset: int, out: memoryview, reader: TensorReader) -> Counter[str]:
@@ -113,7 +115,7 @@ class PlannedFile:
         out[done:] = bytes(len(out[done:]))
         return overflows
 
-    def _parts(self, start: int, stop: int) -> Iterator[tuple[Entry, Span, int]]:
+    def _parts(self, start: int, stop: int) -> Iterator[tuple[Entry, ElementRange, int]]:
         """The elements of each source that have a byte in this range, and the offset of the first of them."""
         for index in range(max(0, bisect_right(self.offsets, start) - 1), bisect_left(self.offsets, stop)):
             output, offset = self.outputs[index], self.offsets[index]

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from ..reading import Audit, TensorReader
+from ..reading import ChecksumVerifier, TensorReader
 from ..storage import Reader, Store
 from ..storage.commit import Staging
 from .files import PlannedFile
@@ -16,7 +16,7 @@ Progress = Callable[[int, int], None]  # bytes done, and bytes in all
 
 
 class Work:
-    def __init__(self, store: Store, audit: Audit, total: int, progress: Progress | None = None) -> None:
+    def __init__(self, store: Store, audit: ChecksumVerifier, total: int, progress: Progress | None = None) -> None:
         self.store = store
         self.audit = audit
         self.total = total

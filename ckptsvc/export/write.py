@@ -10,7 +10,7 @@ from functools import partial
 from typing import NamedTuple
 
 from ..catalog import Catalog
-from ..reading import Audit, Gaps
+from ..reading import ChecksumVerifier, UnreadBytes
 from ..storage import Store
 from ..storage.commit import Staging
 from .destination import Destination
@@ -37,8 +37,8 @@ class Written(NamedTuple):
     unchecked_bytes: int
 
 
-def write(store: Store, catalog: Catalog, plan: Plan, to: Destination, gaps: Gaps, manner: Manner) -> Written:
-    work = Work(store, Audit(catalog.checksums), plan.size, manner.progress)
+def write(store: Store, catalog: Catalog, plan: Plan, to: Destination, gaps: UnreadBytes, manner: Manner) -> Written:
+    work = Work(store, ChecksumVerifier(catalog.checksums), plan.size, manner.progress)
     names = [file.name for file in plan.files]
     replaceable = partial(to.replaceable, plan.files)
     last_with_tensors = next((file for file in reversed(plan.files) if file.outputs), None)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import time
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -14,6 +13,7 @@ from ..errors import CkptsvcError, DamagedCheckpoint, NotFound, UsageError
 from ..export.destination import Destination
 from ..export.write import Manner
 from ..formats import Step, walk
+from ..sorting import natural_key
 from ..storage import Store, urls
 from . import versions
 from .database import Database
@@ -61,7 +61,7 @@ class Batch:
             and (self.tag is None or self.tag.strip("/") in self._name(step).split("/"))
             and (self.number is None or step.number(store) == self.number)
         ]
-        return sorted(steps, key=lambda step: re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), step.path))
+        return sorted(steps, key=lambda step: natural_key(step.path))
 
     def examine(self, step: Step, database: Database | None) -> Finding:
         """Tries the conversion without writing, so that a step which is due will only fail by bad luck."""

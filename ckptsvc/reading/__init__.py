@@ -1,6 +1,8 @@
 """Turning a catalog's tensors into bytes: gathering fragments, casting, and checking what was read."""
 
-from .audit import Audit, Gaps
+from .checksums import ChecksumVerifier, UnreadBytes
 from .elements import BLOCK_BYTES, TensorReader
 
-__all__ = ["BLOCK_BYTES", "Audit", "Gaps", "TensorReader"]
+__all__ = ["BLOCK_BYTES", "ChecksumVerifier", "TensorReader", "UnreadBytes"]
+
+Audit, Gaps = ChecksumVerifier, UnreadBytes  # former names, to be removed

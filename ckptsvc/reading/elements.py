@@ -10,23 +10,25 @@ from itertools import chain
 
 from ..catalog import DType, Fragment, Tensor
 from ..storage import File, Reader
-from .audit import Audit
-from .bands import Span, plan_bands
+from .checksums import ChecksumVerifier
+from .coalescing import ElementRange, plan_bands
 
 BLOCK_BYTES = 1 << 20
 
 
 class TensorReader:
-    """For one thread at a time. With an audit, every byte read is counted towards the file's checksums."""
+    """For one thread at a time. With an verifier, every byte read is counted towards the file's checksums."""
 
-    def __init__(self, reader: Reader, audit: Audit | None = None) -> None:
+    def __init__(self, reader: Reader, verifier: ChecksumVerifier | None = None) -> None:
         self.reader = reader
-        self._audit = audit
+        self._verifier = verifier
         self._stored: memoryview | None = None
         self._boxed: memoryview | None = None
-        self._ahead: dict[int, list[tuple[Span, memoryview]]] = {}  # by the id of a tensor, which the span keeps alive
+        self._ahead: dict[
+            int, list[tuple[ElementRange, memoryview]]
+        ] = {}  # by the id of a tensor, which the span keeps alive
 
-    def expect(self, spans: Iterable[Span]) -> None:
+    def expect(self, spans: Iterable[ElementRange]) -> None:
         """A hint that these (tensor, start, stop) are read next. Up to all their bytes are held until the next hint."""
         self._ahead = {}
         bands, alone = plan_bands(spans)
@@ -103,9 +105,9 @@ class TensorReader:
 
     def _read_bytes(self, file: File, offset: int, out: memoryview) -> None:
         self.reader.read_into(file, offset, out)
-        if self._audit is not None:
-            self._audit.count(file, offset, out)
-            self._audit.thin_out(self.reader)
+        if self._verifier is not None:
+            self._verifier.count(file, offset, out)
+            self._verifier.thin_out(self.reader)
 
 
 def _stored_ranges(tensor: Tensor, start: int, stop: int) -> Iterator[tuple[File, int, int]]:

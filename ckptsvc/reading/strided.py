@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from ..catalog import Fragment, Tensor, row_major_strides
 from ..catalog.boxes import boxes_of_range, dot
 from ..storage import File
-from .bands import ReadBytes
+from .coalescing import ReadBytes
 
 _LARGEST_READ = 4 << 20
 _ALWAYS_WORTH_READING = 64 << 10

@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from itertools import groupby, pairwise
 
-from ..catalog import WEIGHT, Catalog, DType, Json, Parameter, row_length
+from ..catalog import WEIGHT, Catalog, DType, Json, Parameter, partition_numel
 from ..errors import ExportRefused
 from ..formats.deepspeed.partitions import MOMENTUM, BufferPlan, plan_concatenated, plan_even_split, round_robin_order
 from ..wording import some
@@ -169,7 +169,7 @@ def _sub_groups(parameters: list[Parameter], target: Target) -> Iterator[list[Pa
     members, filled = [], 0
     for parameter in parameters:
         members.append(parameter)
-        filled += row_length(parameter.weight.numel, target.world_size)
+        filled += partition_numel(parameter.weight.numel, target.world_size)
         if (target.stage == 3 and filled >= target.sub_group_size) or parameter is parameters[-1]:
             yield members
             members, filled = [], 0

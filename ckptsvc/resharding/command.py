@@ -13,7 +13,7 @@ from ..export.threads import Threads
 from ..export.work import Progress, Work
 from ..formats import Source
 from ..formats.latest import LATEST
-from ..reading import Audit, Gaps, TensorReader
+from ..reading import ChecksumVerifier, TensorReader, UnreadBytes
 from ..storage import Reader, Store
 from ..storage.commit import STAGING_PREFIX, Staging, require_space
 from ..wording import counted
@@ -92,7 +92,7 @@ class _Writing:
         total += sum(file.size for file in small)
         require_space(folder, total)
         clamped = progress and (lambda done, total: progress(min(done, total), total))  # the ranks differ a little
-        work = Work(self._store, Audit(self._catalog.checksums), total, clamped)
+        work = Work(self._store, ChecksumVerifier(self._catalog.checksums), total, clamped)
         threads, sizes = Threads(work), {}
         with Staging(folder, durable=fsync) as staging:
             while archive:
@@ -105,7 +105,7 @@ class _Writing:
                 archive = next(archives, None)
             threads.fill(small, staging)
             sizes |= {file.name: file.size for file in small}
-            work.audit.finish(self._reader, Gaps.READ)
+            work.audit.finish(self._reader, UnreadBytes.READ)
             staging.commit(list(sizes), lambda: _require_free(folder, self._catalog))
         if progress:
             progress(total, total)
@@ -131,11 +131,11 @@ class _Writing:
 
     def _check_client_tensors(self, carried: Carried) -> None:
         """The catalog has no checksums for them, and new ones must not vouch for corrupt bytes."""
-        audit = Audit(self._carrier.checksums(carried))
+        audit = ChecksumVerifier(self._carrier.checksums(carried))
         tensors = TensorReader(self._reader, audit)
         for tensor in carried.borrowed:
             tensors.read(tensor, 0, min(1, tensor.numel), tensor.dtype)
-        audit.finish(self._reader, Gaps.READ)
+        audit.finish(self._reader, UnreadBytes.READ)
 
 
 def _require_free(folder: str, catalog: Catalog) -> list[str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from ..catalog import Catalog, Parameter, row_length
+from ..catalog import Catalog, Parameter, partition_numel
 from ..errors import ExportRefused
 from ..wording import counted, some
 from .buffers import PlannedGroup
@@ -98,6 +98,6 @@ class ModelFiles:
 
     def _piece(self, parameter: Parameter, rank: int) -> NewTensor:
         weight = parameter.weight
-        length = row_length(weight.numel, self._target.world_size)
+        length = partition_numel(weight.numel, self._target.world_size)
         run = Run(0, weight, rank * length, min(weight.numel, (rank + 1) * length))
         return NewStorage(weight.dtype, length, [run]).tensor()

@@ -27,7 +27,7 @@ from .analysis_scans import Lanes, require_client
 from .analysis_schemas import DIFF, SERIES, STATS, RunItem
 from .paging import Pages, Paging
 from .problems import RESPONSES
-from .registry import Entry, Registry, natural_key
+from .registry import Entry, Registry, listing_order
 from .routing import Segment
 from .schemas import Page
 
@@ -136,7 +136,7 @@ def routes(registry: Registry) -> APIRouter:
     @router.get("/runs")
     def list_runs(paging: Pages) -> Page[RunItem]:
         """The steps under the roots, grouped by the folder that their trainer saved to. None is opened."""
-        page, token = paging.cut(runs.all(), lambda run: natural_key(run.entries[0]), default_size=100)
+        page, token = paging.cut(runs.all(), lambda run: listing_order(run.entries[0]), default_size=100)
         items = [RunItem(id=run.id, name=run.name, checkpoints=[entry.id for entry in run.entries]) for run in page]
         return Page(items=items, next_page_token=token)
 

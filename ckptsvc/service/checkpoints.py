@@ -9,12 +9,12 @@ from .. import descriptions
 from ..errors import AccessDenied, CkptsvcError, Unsupported
 from ..export.options import ExportOptions, parse_dtype, parse_rows
 from ..export.plan import plan_state
-from ..reading import Gaps
+from ..reading import UnreadBytes
 from .downloads import Downloads, Offer, get_and_head
 from .exports import Exports
 from .paging import Pages, token_after
 from .problems import RESPONSES
-from .registry import Entry, Registry, natural_key
+from .registry import Entry, Registry, listing_order
 from .routing import Segment
 from .schemas import CheckpointDetail, CheckpointItem, Fault, FileItem, Health, Page
 
@@ -39,10 +39,10 @@ def routes(registry: Registry, exports: Exports, downloads: Downloads) -> APIRou
     @router.get("")
     def list_checkpoints(paging: Pages) -> Page[CheckpointItem]:
         """Every step under the roots, in the order of their paths and numbers. Only those on the page are opened."""
-        entries, token = paging.cut(registry.entries(), natural_key, default_size=100)
+        entries, token = paging.cut(registry.entries(), listing_order, default_size=100)
         found = registry.some_healths(entries)
         if len(found) < len(entries):
-            token = token_after(natural_key(entries[len(found) - 1]))
+            token = token_after(listing_order(entries[len(found) - 1]))
         items = [CheckpointItem(**_describe(*pair)) for pair in zip(entries, found, strict=False)]
         return Page(items=items, next_page_token=token)
 
@@ -82,7 +82,7 @@ def routes(registry: Registry, exports: Exports, downloads: Downloads) -> APIRou
         cut = None if rows is None else parse_rows(rows)
         cast = None if dtype is None else parse_dtype(dtype)
         plan = plan_state(catalog, name, f"{name}.safetensors", wanted, cut, cast)
-        return downloads.respond(request, Offer.of(registry.store, catalog, plan.files[0], Gaps.SKIP))
+        return downloads.respond(request, Offer.of(registry.store, catalog, plan.files[0], UnreadBytes.SKIP))
 
     @router.get("/{id}/files")
     def list_files(id: Segment, options: Options, paging: Pages) -> Page[FileItem]:

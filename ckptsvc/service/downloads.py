@@ -21,7 +21,7 @@ from ..errors import CkptsvcError, DamagedCheckpoint, ExportRefused
 from ..export.files import PlannedFile
 from ..export.threads import cores
 from ..formats.safetensors.conventions import shard_count
-from ..reading import BLOCK_BYTES, Audit, Gaps, TensorReader
+from ..reading import BLOCK_BYTES, ChecksumVerifier, TensorReader, UnreadBytes
 from ..storage import File, Store
 from . import ranges
 from .problems import Busy, problem
@@ -62,12 +62,12 @@ class Offer:
     file: PlannedFile
     version: str = ""
     checksums: Mapping[File, Checksums] = field(default_factory=dict)
-    gaps: Gaps = Gaps.SKIP
+    gaps: UnreadBytes = UnreadBytes.SKIP
 
     @classmethod
-    def of(cls, store: Store, catalog: Catalog, file: PlannedFile, gaps: Gaps | None = None) -> Offer:
+    def of(cls, store: Store, catalog: Catalog, file: PlannedFile, gaps: UnreadBytes | None = None) -> Offer:
         # One storage holds a rank's share of every numbered shard, so each would read the whole model to check itself.
-        gaps = gaps or (Gaps.READ_IF_CHEAP if shard_count(file.name) else Gaps.READ)
+        gaps = gaps or (UnreadBytes.READ_IF_CHEAP if shard_count(file.name) else UnreadBytes.READ)
         return cls(store, file, catalog.version, catalog.checksums, gaps)
 
     @cached_property
@@ -105,7 +105,7 @@ class Downloads:
             if (fault := self._corrupt.get(offer.etag)) is not None:
                 raise DamagedCheckpoint(fault, "checksum_mismatch")
             resumes = request.headers["range"].rstrip().endswith("-")
-            gaps = Gaps.READ_IF_CHEAP if resumes and gaps is not Gaps.SKIP else Gaps.SKIP
+            gaps = UnreadBytes.READ_IF_CHEAP if resumes and gaps is not UnreadBytes.SKIP else UnreadBytes.SKIP
         if status == 206:
             headers["Content-Range"] = f"bytes {start}-{stop - 1}/{file.size}"
         headers["Content-Length"] = str(stop - start)
@@ -140,13 +140,13 @@ def _as_attachment(name: str) -> str:
 
 
 class _Blocks:
-    def __init__(self, offer: Offer, wanted: range, gaps: Gaps, sharing_with: int) -> None:
+    def __init__(self, offer: Offer, wanted: range, gaps: UnreadBytes, sharing_with: int) -> None:
         self._file = offer.file
         self.etag = offer.etag
         self.from_bucket = offer.file.from_bucket
         self._position, self._stop = wanted.start, wanted.stop
         self._gaps = gaps
-        self._audit = Audit(offer.checksums)
+        self._audit = ChecksumVerifier(offer.checksums)
         self._reader = offer.store.reader(sharing_with)
         self._confirmed = time.monotonic()
 

@@ -18,6 +18,7 @@ from ..descriptions import Summary, summarize
 from ..errors import AccessDenied, CkptsvcError, NotFound
 from ..formats import Source, Step, open_source, walk
 from ..jobs import versions
+from ..sorting import natural_key
 from ..storage import Store, urls
 from .recent import Recent
 
@@ -47,9 +48,9 @@ def checkpoint_id(path: str) -> str:
     return f"{slug or 'checkpoint'}-{hashlib.sha256(os.fsencode(real)).hexdigest()[:10]}"
 
 
-def natural_key(entry: Entry) -> tuple[str, str]:
+def listing_order(entry: Entry) -> tuple[str, str]:
     """Sorts step 9 before step 10."""
-    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), entry.name), entry.id
+    return natural_key(entry.name), entry.id
 
 
 class Registry:
@@ -145,7 +146,7 @@ class Registry:
             for root in self.roots:
                 self._found[root] = self._entries_under(root)
             found = {entry.id: entry for root in reversed(self.roots) for entry in self._found[root]}
-            self._entries = {entry.id: entry for entry in sorted(found.values(), key=natural_key)}
+            self._entries = {entry.id: entry for entry in sorted(found.values(), key=listing_order)}
             cost = time.monotonic() - began
             self._scanned_at, self._pause = began, cost / _RESCAN_COST_SHARE if cost > _QUICK_SCAN_SECONDS else 0
 

@@ -14,7 +14,7 @@ from ckptsvc.formats.latest import LATEST, read_tag
 from ckptsvc.formats.native.names import MANIFEST
 from ckptsvc.formats.native.reader import read_part
 from ckptsvc.formats.steps import format_of
-from ckptsvc.reading import Audit, Gaps
+from ckptsvc.reading import ChecksumVerifier, UnreadBytes
 from ckptsvc.storage import Store
 from ckptsvc.wording import some
 
@@ -117,10 +117,10 @@ class _Loading:
         self._same_ranks = catalog.training.world_size == replicas.size
         self._extras = extras = read_extras(self._store, catalog, replicas.rank if self._same_ranks else 0)
         with self._store.reader() as reader:
-            tensors = TorchReader(reader, audit := Audit(extras.checksums))
+            tensors = TorchReader(reader, audit := ChecksumVerifier(extras.checksums))
             trees = [extras.client_state, extras.scheduler, extras.module, extras.random]
             self.client_state, self._scheduler, self._module, self._random = tensors.tree(trees)
-            audit.finish(reader, Gaps.READ_IF_CHEAP)
+            audit.finish(reader, UnreadBytes.READ_IF_CHEAP)
         self.warnings = [*catalog.warnings, *self._fit.warnings, *self._check_scheduler(), *self._check_the_rest()]
 
     def apply(self) -> Any:

@@ -11,7 +11,7 @@ from ckptsvc.catalog import Catalog, Parameter
 from ckptsvc.errors import CkptsvcError
 from ckptsvc.formats import open_source
 from ckptsvc.formats.wrappers import unwrapped, without_adapter_name
-from ckptsvc.reading import Audit, Gaps
+from ckptsvc.reading import ChecksumVerifier, UnreadBytes
 from ckptsvc.storage import Store
 from ckptsvc.wording import some
 
@@ -59,7 +59,7 @@ def _read_state_dict(store: Store, catalog: Catalog, optimizer: Optimizer, model
     saved = _match(optimizer, model, catalog)
     state_dict = optimizer.state_dict()
     state_dict["state"] = {}
-    audit = Audit(catalog.checksums)
+    audit = ChecksumVerifier(catalog.checksums)
     with store.reader() as reader:
         tensors = TorchReader(reader, audit)
         for live, group in zip(optimizer.param_groups, state_dict["param_groups"], strict=True):
@@ -69,7 +69,7 @@ def _read_state_dict(store: Store, catalog: Catalog, optimizer: Optimizer, model
                 states = {name: tensors.whole(tensor) for name, tensor in parameter.states.items()}
                 if states or parameter.scalars:
                     state_dict["state"][index] = {**parameter.scalars, **states}
-        audit.finish(reader, Gaps.READ)
+        audit.finish(reader, UnreadBytes.READ)
     return state_dict
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ckptsvc.catalog import Tensor as Stored
 from ckptsvc.errors import CkptsvcError
-from ckptsvc.reading import Audit
+from ckptsvc.reading import ChecksumVerifier
 from ckptsvc.storage import Store
 from ckptsvc.wording import some
 
@@ -73,7 +73,7 @@ def _plan(module: nn.Module, stored: dict[str, Stored], allow_missing: list[str]
 
 def _load(store: Store, plan: list[tuple[Tensor, Stored]]) -> None:
     with store.reader() as reader:
-        tensors = TorchReader(reader, Audit({}))
+        tensors = TorchReader(reader, ChecksumVerifier({}))
         for tensor, stored in plan:
             shard = shard_of(tensor)
             if shard is not None and shard.partitioned and not shard.exposed:

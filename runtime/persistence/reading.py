@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from ckptsvc.catalog import Catalog, Tensor
-from ckptsvc.reading import Audit, Gaps, TensorReader
-from ckptsvc.reading.audit import Ledger
+from ckptsvc.reading import ChecksumVerifier, TensorReader, UnreadBytes
+from ckptsvc.reading.checksums import ChecksumRecorder
 from ckptsvc.storage import Reader
 
 from ..heap import as_bytes
@@ -19,7 +19,7 @@ _WINDOW = 1 << 18  # elements; small enough to be in the processor's cache still
 
 
 class TorchReader:
-    def __init__(self, reader: Reader, audit: Audit) -> None:
+    def __init__(self, reader: Reader, audit: ChecksumVerifier) -> None:
         self._tensors = TensorReader(reader, audit)
 
     def whole(self, tensor: Tensor) -> torch.Tensor:
@@ -60,16 +60,20 @@ class SharedAudit:
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
-        in_blocks = all(checksums.in_blocks for checksums in catalog.checksums.values())
-        self.audit = (Audit if in_blocks else Ledger)(catalog.checksums)
+        in_blocks = all(checksums.is_blockwise for checksums in catalog.checksums.values())
+        self.audit = (ChecksumVerifier if in_blocks else ChecksumRecorder)(catalog.checksums)
 
     def report(self, reader: Reader) -> list[list[int]]:
-        self.audit.finish(reader, Gaps.SKIP)
+        self.audit.finish(reader, UnreadBytes.SKIP)
         numbers = {file: number for number, file in enumerate(self._catalog.files)}
-        return [[numbers[file], *rest] for file, *rest in self.audit.pieces] if isinstance(self.audit, Ledger) else []
+        return (
+            [[numbers[file], *rest] for file, *rest in self.audit.pieces]
+            if isinstance(self.audit, ChecksumRecorder)
+            else []
+        )
 
     def settle(self, reports: list[list[list[int]]], reader: Reader) -> None:
-        audit, files = Audit(self._catalog.checksums), self._catalog.files
+        audit, files = ChecksumVerifier(self._catalog.checksums), self._catalog.files
         for pieces in reports:
             audit.merge(((files[number], index, start, stop, crc) for number, index, start, stop, crc in pieces), 0)
-        audit.finish(reader, Gaps.READ_IF_CHEAP)
+        audit.finish(reader, UnreadBytes.READ_IF_CHEAP)

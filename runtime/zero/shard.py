@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from ckptsvc.catalog import row_length
+from ckptsvc.catalog import partition_numel
 
 from ..accelerator import Wait
 from ..collectives import Collectives, batches
@@ -41,7 +41,7 @@ class Split:
 
     @property
     def width(self) -> int:
-        return row_length(self.numel, self.ranks)
+        return partition_numel(self.numel, self.ranks)
 
     @property
     def start(self) -> int:

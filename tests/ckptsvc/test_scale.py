@@ -18,7 +18,7 @@ from ckptsvc.export.plan import plan_one_file
 from ckptsvc.formats import open_source
 from ckptsvc.formats.deepspeed import fields
 from ckptsvc.formats.torchfile import archive
-from ckptsvc.reading import Audit, TensorReader, audit
+from ckptsvc.reading import ChecksumVerifier, TensorReader
 from ckptsvc.storage import Reader, Store
 from tests.support.at_scale import Model
 from tests.support.cases import assert_export_is
@@ -76,9 +76,11 @@ def test_blocks_that_are_read_in_part_do_not_pile_up(tmp_path, out, monkeypatch)
     """One weight in two is exported, which leaves the blocks at both ends of each of its rows open."""
     model = Model.of_experts(60, 100, 100, states=())
     write_native(tmp_path / "run", model, 2)
-    monkeypatch.setattr(audit, "_MOST_OPEN", 8)
-    left, finish = [], Audit.finish
-    monkeypatch.setattr(Audit, "finish", lambda self, *rest: (left.append(len(self._open)), finish(self, *rest)))
+    monkeypatch.setattr("ckptsvc.reading.checksums._MOST_OPEN", 8)
+    left, finish = [], ChecksumVerifier.finish
+    monkeypatch.setattr(
+        ChecksumVerifier, "finish", lambda self, *rest: (left.append(len(self._open)), finish(self, *rest))
+    )
     wanted = list(model.shapes)[1::2]
     report = ckptsvc.convert(tmp_path / "run", out, include=wanted, fsync=False)
     assert (max(left) < 30, report.unchecked_bytes) == (True, 0)
@@ -129,7 +131,7 @@ def test_a_checksum_of_more_than_4_gib(tmp_path):
     (tmp_path / "file").touch()
     file, zeros = Store().file(str(tmp_path / "file")), (1 << 32) - 1 + 7
     checksums = {file: Checksums([Extent(0, 4 + zeros, zlib.crc32(b"data" + bytes(7)))])}
-    whole = Audit(checksums)
+    whole = ChecksumVerifier(checksums)
     whole.count(file, 0, memoryview(b"data"))
     whole.merge([(file, 0, 4, 4 + zeros, zlib.crc32(bytes(7)))], 0)
     assert whole.checked_bytes == 4 + zeros

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ...catalog import Extent, Json, Whole
+from ...catalog import Extent, Json, SingleFile
 from ...errors import DamagedCheckpoint
 from ...storage import File, Reader, damaged
 from ..documents import plain
@@ -106,7 +106,7 @@ class Chunks:
         if tensor.numel * tensor.dtype.size > member.size:  # PyTorch writes an expanded tensor out in full
             raise damaged(self._files[location.name], f"is corrupt: its piece of {entry.name} has too few bytes")
         layout = tensor.layout
-        assert isinstance(layout, Whole)
+        assert isinstance(layout, SingleFile)
         start = layout.offset - stored.offset * stored.dtype.size
         head = self._reader.read(self._files[location.name], location.offset, start)
         return Form(head, layout.strides, layout.offset, Extent(start, start + member.size, member.crc))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from ... import limits
-from ...catalog import Checksums, Extent, NotATiling, Tensor, Tile, Whole, tiled
+from ...catalog import Checksums, Extent, SingleFile, Tensor, Tile, TilingError, tiled
 from ...errors import DamagedCheckpoint, FilesAbsent
 from ...storage import File, Listing, Reader, Store, damaged
 from ...wording import some
@@ -91,7 +91,7 @@ class Items:
         if entry.shape is None or entry.dtype is None:
             return None
         if 0 in entry.shape:
-            return Tensor(entry.shape, entry.dtype, Whole(self._metadata[0], 0))
+            return Tensor(entry.shape, entry.dtype, SingleFile(self._metadata[0], 0))
         self._crcs[entry.name] = crcs = []
         tiles = []
         for box, location in entry.chunks.items():
@@ -103,13 +103,13 @@ class Items:
                 self._extents.setdefault(file, []).append(
                     Extent(start + storage.start, start + storage.stop, storage.crc)
                 )
-            whole = Whole(file, start + form.offset, form.strides)
+            whole = SingleFile(file, start + form.offset, form.strides)
             tiles.append(Tile.at(box.corner, Tensor(box.shape, entry.dtype, whole)))
         try:
             if not tiles:
-                raise NotATiling("hold none of its elements")
+                raise TilingError("hold none of its elements")
             return tiled(entry.shape, tiles)
-        except NotATiling as problem:
+        except TilingError as problem:
             raise DamagedCheckpoint(
                 f"{self._metadata[0]} lists pieces of {entry.name} that {problem}. {_CURE}", "shard_mismatch"
             ) from None

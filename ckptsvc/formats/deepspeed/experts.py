@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 from ... import limits
-from ...catalog import WEIGHT, Box, NotATiling, Parameter, Tensor, Tile, tiled
+from ...catalog import WEIGHT, Box, Parameter, Tensor, Tile, TilingError, tiled
 from ..refusals import unsupported
 from ..torchfile import StoredTensor
 from ..torchfile.values import is_count
@@ -175,7 +175,7 @@ class Experts:
     def _tiled(self, name: str, count: int, rows: list[Tile]) -> Tensor:
         try:
             return tiled((count, *rows[0].box.shape[1:]), rows)
-        except NotATiling as problem:
+        except TilingError as problem:
             raise fields.malformed(self._model.file, f"the placement of {name}, whose pieces {problem},") from None
 
 

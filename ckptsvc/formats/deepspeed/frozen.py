@@ -6,7 +6,7 @@ import math
 from array import array
 from functools import cache
 
-from ...catalog import DType, EvenSplit, Parameter, Partitions, Tensor, row_length
+from ...catalog import DType, EvenSplit, Parameter, Partitions, Tensor, partition_numel
 from ...storage import File
 from ..torchfile import StoredTensor
 from . import fields
@@ -22,7 +22,9 @@ class FrozenPieces:
 
     def __init__(self, first: ModelFile, world_size: int) -> None:
         self._first = first
-        self._lengths = {name: row_length(math.prod(shape), world_size) for name, shape in first.frozen_shapes.items()}
+        self._lengths = {
+            name: partition_numel(math.prod(shape), world_size) for name, shape in first.frozen_shapes.items()
+        }
         self._dtypes = {name: self._piece(first, name).dtype for name in self._lengths}
         self._offsets = {name: array("q") for name in self._lengths}
         self._files: list[File] = []

@@ -8,7 +8,17 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import TYPE_CHECKING
 
-from ...catalog import WEIGHT, Concatenated, EvenSplit, Layout, Parameter, Partitions, Tensor, Whole, row_length
+from ...catalog import (
+    WEIGHT,
+    Concatenated,
+    EvenSplit,
+    Layout,
+    Parameter,
+    Partitions,
+    SingleFile,
+    Tensor,
+    partition_numel,
+)
 from ...storage import damaged
 from ...wording import some
 from ..refusals import unsupported
@@ -43,13 +53,13 @@ def plan_concatenated(counts: Sequence[int], gaps: Sequence[int], world_size: in
     """Stages 1 and 2 join a group's parameters, pad the whole to a multiple of twice the world size, and cut it."""
     positions = [0, *accumulate(count + gap for count, gap in zip(counts, gaps, strict=True))]
     total = positions.pop()
-    length = 2 * row_length(total, 2 * world_size)
+    length = 2 * partition_numel(total, 2 * world_size)
     end = total - (gaps[-1] if gaps else 0)
     return BufferPlan(length, positions, [min(max(end - rank * length, 0), length) for rank in range(world_size)])
 
 
 def plan_even_split(counts: Sequence[int], world_size: int) -> BufferPlan:
-    lengths = [row_length(count, world_size) for count in counts]
+    lengths = [partition_numel(count, world_size) for count in counts]
     positions = [0, *accumulate(lengths)]
     length = positions.pop()
     return BufferPlan(length, positions, [length] * world_size, lengths)
@@ -136,7 +146,7 @@ def _whole(pieces: Sequence[Piece], plan: BufferPlan, counts: Sequence[int]) -> 
     for position, count in zip(plan.positions, counts, strict=True):
         first = min(position // max(plan.length, 1), len(pieces) - 1)
         piece = pieces[first]
-        layouts.append(Whole(piece.file, piece.offset + filled[first] * piece.dtype.size))
+        layouts.append(SingleFile(piece.file, piece.offset + filled[first] * piece.dtype.size))
         for rank in range(first, (position + count - 1) // plan.length + 1) if count else ():
             filled[rank] += count
     return layouts if filled == [piece.length for piece in pieces] else None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ...catalog import WEIGHT, NotATiling, Parameter, Tensor, Tile, tiled
+from ...catalog import WEIGHT, Parameter, Tensor, Tile, TilingError, tiled
 from ...errors import Unsupported
 from ...reading import TensorReader
 from ...wording import counted, some
@@ -48,7 +48,7 @@ class Joiner:
                 raise mismatch(lacking[0].file, self._models[0].file, f"it lacks {name}")
             try:
                 joined[name] = self._join(name, [rank.parameters[name] for rank in ranks])
-            except NotATiling as problem:
+            except TilingError as problem:
                 doubts.setdefault(f"the pieces {problem}", []).append(name)
             except ValueError as problem:
                 doubts.setdefault(str(problem), []).append(name)

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from ... import limits
-from ...catalog import Catalog, DType, Json, Tensor, Whole
-from ...reading import Audit, Gaps, TensorReader
+from ...catalog import Catalog, DType, Json, SingleFile, Tensor
+from ...reading import ChecksumVerifier, TensorReader, UnreadBytes
 from ...storage import File, Reader, Store
 from ..extras import Extras
 from ..safetensors.header import Header, read_header
@@ -24,7 +24,7 @@ _OWN_PARTS = ("client_state", "random", "position", "module")
 
 def read_native_extras(store: Store, catalog: Catalog, rank: int) -> Extras:
     *shards, manifest_file = catalog.files
-    audit = Audit(catalog.checksums)
+    audit = ChecksumVerifier(catalog.checksums)
     with store.reader() as reader:
         manifest = read_manifest(manifest_file, reader)
         own_shard, first_shard = _Shard(shards[rank], reader, audit), _Shard(shards[0], reader, audit)
@@ -35,7 +35,7 @@ def read_native_extras(store: Store, catalog: Catalog, rank: int) -> Extras:
         with interpreting(manifest_file):
             extras.scheduler = first_shard.decode(manifest["scheduler"])
             extras.loss_scaler = _loss_scaler(manifest["loss_scaler"])
-        audit.finish(reader, Gaps.READ)
+        audit.finish(reader, UnreadBytes.READ)
     extras.checksums = catalog.checksums
     return extras
 
@@ -49,7 +49,7 @@ def _loss_scaler(saved: Json) -> dict[str, float] | None:
 
 
 class _Shard:
-    def __init__(self, file: File, reader: Reader, audit: Audit) -> None:
+    def __init__(self, file: File, reader: Reader, audit: ChecksumVerifier) -> None:
         self._file = file
         self._reader = reader
         self._audit = audit
@@ -59,7 +59,7 @@ class _Shard:
     def header(self) -> Header:
         if self._header is None:
             self._bytes(8, int.from_bytes(self._bytes(0, 8), "little"))
-            self._audit.finish(self._reader, Gaps.READ)  # before anything in it is believed
+            self._audit.finish(self._reader, UnreadBytes.READ)  # before anything in it is believed
             self._header = read_header(self._file, self._reader)
         return self._header
 
@@ -75,4 +75,4 @@ class _Shard:
 
     def _bytes(self, offset: int, size: int) -> bytearray:
         size = min(size, limits.JSON_BYTES, self._file.size - offset)  # a corrupt length is for the checksum to report
-        return self._tensors.read(Tensor((size,), DType.U8, Whole(self._file, offset)), 0, size, DType.U8)
+        return self._tensors.read(Tensor((size,), DType.U8, SingleFile(self._file, offset)), 0, size, DType.U8)

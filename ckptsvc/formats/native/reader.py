@@ -19,10 +19,10 @@ from ...catalog import (
     Kind,
     Parameter,
     Partitions,
+    SingleFile,
     Tensor,
     Training,
-    Whole,
-    row_length,
+    partition_numel,
 )
 from ...catalog.checksums import BlockChecksums, Checksums
 from ...errors import FilesAbsent, Unsupported
@@ -158,8 +158,10 @@ class _Shards:
         if offset % dtype.size:
             raise ValueError("a tensor is misaligned")
         if not _typed(described["split"], bool):
-            return Tensor(shape, dtype, Whole(self.files[0], _count(self._sections[0][str(dtype.size)]) + offset))
-        rows = EvenSplit(self._section(dtype.size), row_length(math.prod(shape), len(self.files)), offset // dtype.size)
+            return Tensor(shape, dtype, SingleFile(self.files[0], _count(self._sections[0][str(dtype.size)]) + offset))
+        rows = EvenSplit(
+            self._section(dtype.size), partition_numel(math.prod(shape), len(self.files)), offset // dtype.size
+        )
         return Tensor(shape, dtype, rows)
 
     def _section(self, item_size: int) -> Partitions:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from zlib_ng.zlib_ng import crc32
 
-from ...catalog import DType, Json, Kind, row_length
+from ...catalog import DType, Json, Kind, partition_numel
 from ...storage.staged_file import StagedFile
 from ..safetensors.header import Entry, in_file_order, lay_out
 
@@ -48,7 +48,7 @@ class ShardPlan:
     ):
         """`own` are the tensors that `tree`, the rank's own state, refers to."""
         specs = [(key_of(n, state, spec), spec) for n, p in parameters.items() for state, spec in p.tensors.items()]
-        entries = [Entry(key, s.dtype, (row_length(math.prod(s.shape), ranks),)) for key, s in specs if s.split]
+        entries = [Entry(key, s.dtype, (partition_numel(math.prod(s.shape), ranks),)) for key, s in specs if s.split]
         entries += [Entry(key, spec.dtype, spec.shape) for key, spec in specs if not spec.split and rank == 0]
         self.entries = in_file_order([*entries, *own])
         self.head, offsets = lay_out(self.entries, {"format": "pt", OWN_KEY: json.dumps(tree)})

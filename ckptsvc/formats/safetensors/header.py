@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from ... import limits
-from ...catalog import DType, Tensor, Whole
+from ...catalog import DType, SingleFile, Tensor
 from ...errors import ExportRefused, Unsupported
 from ...storage import File, Reader, damaged
 from ..documents import parse_object
@@ -97,7 +97,7 @@ def read_header(file: File, reader: Reader) -> Header:
     for start, entry in sorted(placed, key=lambda pair: (pair[0], pair[1].size)):
         if start != position:
             raise damaged(file, f"is corrupt: {entry.name} overlaps another tensor or follows a hole")
-        tensors[entry.name] = Tensor(entry.shape, entry.dtype, Whole(file, data_start + start))
+        tensors[entry.name] = Tensor(entry.shape, entry.dtype, SingleFile(file, data_start + start))
         position += entry.size
     if data_start + position != file.size:
         raise damaged(

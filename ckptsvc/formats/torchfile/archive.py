@@ -9,7 +9,7 @@ import struct
 from typing import Any
 
 from ... import limits
-from ...catalog import Checksums, DType, Extent, Json, Tensor, Whole, row_major_strides
+from ...catalog import Checksums, DType, Extent, Json, SingleFile, Tensor, row_major_strides
 from ...storage import File, Reader, damaged
 from .. import documents
 from . import legacy, zipdir
@@ -108,14 +108,14 @@ class TorchFile:
     def tensor(self, stored: StoredTensor) -> Tensor:
         limits.check_shape(self.file, stored.shape)
         if 0 in stored.shape:
-            return Tensor(stored.shape, stored.dtype, Whole(self.file, 0))
+            return Tensor(stored.shape, stored.dtype, SingleFile(self.file, 0))
         strides = None if _is_contiguous(stored) else stored.strides
         if strides and stored not in self._expanded and (added := _repeated_bytes(stored)):
             self._expanded.add(stored)
             self._repeated_bytes += added
             if self._repeated_bytes > limits.REPEATED_BYTES:
                 raise limits.exceeded(self.file, "bytes that expanded tensors repeat", limits.REPEATED_BYTES)
-        return Tensor(stored.shape, stored.dtype, Whole(self.file, self._offset(stored), strides))
+        return Tensor(stored.shape, stored.dtype, SingleFile(self.file, self._offset(stored), strides))
 
     def flat_offset(self, stored: StoredTensor) -> int:
         """The first byte of a tensor whose elements must lie one after another."""

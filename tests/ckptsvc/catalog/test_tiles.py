@@ -8,7 +8,7 @@ import random
 import numpy as np
 import pytest
 
-from ckptsvc.catalog import Box, DType, EvenSplit, NotATiling, Partitions, Tensor, Tile, Whole, tiled
+from ckptsvc.catalog import Box, DType, EvenSplit, Partitions, SingleFile, Tensor, Tile, TilingError, tiled
 from ckptsvc.reading import TensorReader
 from ckptsvc.storage import Store
 
@@ -22,7 +22,7 @@ def stored(values, path, form):
         layout = EvenSplit(Partitions([file] * 3, [4 * length * r for r in range(3)], [4 * length] * 3), length, 0)
     else:
         strides = tuple(math.prod(values.shape[:axis]) for axis in range(values.ndim))
-        layout = Whole(file, 0, strides if form == "strided" else None)
+        layout = SingleFile(file, 0, strides if form == "strided" else None)
     return Tensor(values.shape, DType.I32, layout)
 
 
@@ -72,7 +72,7 @@ def test_columns_are_read_in_large_pieces(tmp_path):
 )
 def test_gaps_and_overlaps_are_refused(corners, problem, tmp_path):
     block = stored(np.zeros((2, 2), np.int32), tmp_path / "block", "plain")
-    with pytest.raises(NotATiling, match=problem):
+    with pytest.raises(TilingError, match=problem):
         tiled((2, 4), [Tile.at(corner, block) for corner in corners])
 
 

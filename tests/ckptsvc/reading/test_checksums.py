@@ -5,21 +5,21 @@ import pytest
 
 from ckptsvc import DamagedCheckpoint
 from ckptsvc.catalog import Checksums, Extent
-from ckptsvc.reading import Audit, Gaps
+from ckptsvc.reading import ChecksumVerifier, UnreadBytes
 from ckptsvc.storage import Store
 
 
-def audit_random_reads(rng, path, sound):
+def verify_random_reads(rng, path, sound):
     """Reads that overlap, leave gaps and cross from one extent into the next."""
     store = Store()
     file, data = store.file(str(path)), memoryview(path.read_bytes())
     extents = [Extent(start, stop, zlib.crc32(sound[start:stop])) for start, stop in ((10, 500), (500, 990))]
-    audit = Audit({file: Checksums(extents)})
+    verifier = ChecksumVerifier({file: Checksums(extents)})
     for start, stop in [(499, 501), *(sorted(rng.sample(range(0, 1001, 10), 2)) for _ in range(rng.randrange(12)))]:
-        audit.count(file, start, data[start:stop])
+        verifier.count(file, start, data[start:stop])
     with store.reader() as reader:
-        audit.finish(reader, Gaps.READ)
-    return audit
+        verifier.finish(reader, UnreadBytes.READ)
+    return verifier
 
 
 @pytest.mark.parametrize("seed", range(50))
@@ -27,9 +27,9 @@ def test_reads_in_any_order_check_every_byte(seed, tmp_path):
     rng = random.Random(seed)
     sound = rng.randbytes(1000)
     (path := tmp_path / "file").write_bytes(sound)
-    assert audit_random_reads(rng, path, sound).checked_bytes == 980
+    assert verify_random_reads(rng, path, sound).checked_bytes == 980
     corrupt = bytearray(sound)
     corrupt[rng.randrange(10, 990)] ^= 4
     path.write_bytes(corrupt)
     with pytest.raises(DamagedCheckpoint, match="checksum"):
-        audit_random_reads(rng, path, sound)
+        verify_random_reads(rng, path, sound)

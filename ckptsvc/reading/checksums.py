@@ -21,10 +21,12 @@ _SMALL_GAPS = 64 << 10
 _GAP_BLOCK = 1 << 20
 _LOT_BYTES, _REQUEST_BYTES = 16 << 20, 4 << 10
 _MOST_OPEN = 16 << 10
-Piece = tuple[File, int, int, int, int]  # the extent's index, start, stop, and the CRC advanced to the extent's end
+PartialChecksum = tuple[
+    File, int, int, int, int
+]  # the extent's index, start, stop, and the CRC advanced to the extent's end
 
 
-class Gaps(Enum):
+class UnreadBytes(Enum):
     """What to do about an extent that was read only in part."""
 
     READ = "read the rest"
@@ -32,7 +34,7 @@ class Gaps(Enum):
     SKIP = "leave it unchecked"
 
 
-class Audit:
+class ChecksumVerifier:
     """Raises as soon as an extent is complete and wrong."""
 
     def __init__(self, checksums: Mapping[File, Checksums]) -> None:
@@ -59,8 +61,8 @@ class Audit:
             with self._lock:
                 self.unchecked_bytes += unrecorded
 
-    def merge(self, pieces: Iterable[Piece], unchecked_bytes: int) -> None:
-        """Count what a Ledger noted elsewhere."""
+    def merge(self, pieces: Iterable[PartialChecksum], unchecked_bytes: int) -> None:
+        """Count what a ChecksumRecorder noted elsewhere."""
         with self._lock:
             self.unchecked_bytes += unchecked_bytes
             for file, index, start, stop, crc in pieces:
@@ -88,18 +90,22 @@ class Audit:
         if len(self._open) < self._crowded_from:
             return
         with self._lock:
-            blocks = [(file, tally) for (file, _), tally in self._open.items() if self._checksums[file].in_blocks]
+            blocks = [(file, tally) for (file, _), tally in self._open.items() if self._checksums[file].is_blockwise]
             oldest = [(file, *gap) for file, tally in blocks[: len(blocks) // 2] for gap in tally.gaps()]
             self._crowded_from = len(self._open) + _MOST_OPEN  # so that no other thread begins the same
         self._read_gaps(reader, oldest)
         self._crowded_from = max(_MOST_OPEN, len(self._open) * 3 // 2)
 
-    def finish(self, reader: Reader, gaps: Gaps) -> None:
+    def finish(self, reader: Reader, gaps: UnreadBytes) -> None:
         """Settle the extents that are still open, once all reads have ended."""
         wanted = []
         for (file, _), tally in self._open.items():
             cheap = tally.lacking <= max(tally.counted, _SMALL_GAPS)
-            if gaps is Gaps.READ or (gaps is Gaps.READ_IF_CHEAP and cheap) or self._checksums[file].in_blocks:
+            if (
+                gaps is UnreadBytes.READ
+                or (gaps is UnreadBytes.READ_IF_CHEAP and cheap)
+                or self._checksums[file].is_blockwise
+            ):
                 wanted.append((file, tally))
             else:
                 self.unchecked_bytes += tally.counted
@@ -136,12 +142,12 @@ class Audit:
         self.checked_bytes += extent.stop - extent.start
 
 
-class Ledger(Audit):
-    """Notes the CRCs of what one process reads, for an Audit in another to merge. It judges nothing."""
+class ChecksumRecorder(ChecksumVerifier):
+    """Notes the CRCs of what one process reads, for an ChecksumVerifier in another to merge. It judges nothing."""
 
     def __init__(self, checksums: Mapping[File, Checksums]) -> None:
         super().__init__(checksums)
-        self.pieces: list[Piece] = []
+        self.pieces: list[PartialChecksum] = []
 
     def _add(self, file: File, index: int, extent: Extent, start: int, stop: int, crc: int) -> None:
         self.pieces.append((file, index, start, stop, crc))

@@ -17,7 +17,7 @@ _SHORT_ROW_BYTES = 16 << 10
 _WIDEST_GAP = 8 << 10
 _WIDEST_BAND = 1 << 20
 
-Span = tuple[Tensor, int, int]  # elements start to stop
+ElementRange = tuple[Tensor, int, int]  # elements start to stop
 ReadBytes = Callable[[File, int, memoryview], None]
 
 
@@ -29,7 +29,7 @@ class _Rows(NamedTuple):
     start: int
     stop: int
     ranks: range
-    span: Span
+    span: ElementRange
 
 
 class Band:
@@ -44,7 +44,7 @@ class Band:
         for rank, left, right in self._windows():
             yield self._partitions.files[rank], self._partitions.offsets[rank] + left, right - left
 
-    def gather(self, read: ReadBytes) -> Iterator[tuple[Span, memoryview]]:
+    def gather(self, read: ReadBytes) -> Iterator[tuple[ElementRange, memoryview]]:
         origin = self._members[0].left
         window = memoryview(bytearray(self._members[-1].right - origin))
         joined = [(m.ranks, window[m.left - origin : m.right - origin], bytearray()) for m in self._members]
@@ -69,7 +69,7 @@ class Band:
                 yield rank, first.left + before, last.right - behind
 
 
-def short_rows(tensor: Tensor) -> int:
+def small_partition_count(tensor: Tensor) -> int:
     """How many it has. A tensor that is not split evenly, or whose rows are long, has none."""
     layout = tensor.layout
     if type(layout) is EvenSplit and 0 < layout.length * tensor.dtype.size <= _SHORT_ROW_BYTES:
@@ -77,14 +77,14 @@ def short_rows(tensor: Tensor) -> int:
     return 0
 
 
-def plan_bands(spans: Iterable[Span]) -> tuple[list[Band], list[Span]]:
+def plan_bands(spans: Iterable[ElementRange]) -> tuple[list[Band], list[ElementRange]]:
     """The bands, and the spans that are best read by themselves."""
-    alone: list[Span] = []
+    alone: list[ElementRange] = []
     candidates: dict[Partitions, list[_Rows]] = {}
     for span in spans:
         tensor, start, stop = span
         layout, size = tensor.layout, tensor.dtype.size
-        if type(layout) is EvenSplit and start < stop and short_rows(tensor):
+        if type(layout) is EvenSplit and start < stop and small_partition_count(tensor):
             left, ranks = layout.position * size, range(start // layout.length, (stop - 1) // layout.length + 1)
             rows = _Rows(left, left + layout.length * size, start * size, stop * size, ranks, span)
             candidates.setdefault(layout.partitions, []).append(rows)
