@@ -12,7 +12,7 @@ from .errors import UsageError
 from .export.files import Output
 from .export.options import Rows, as_slice
 from .export.plan import cut_rows
-from .formats import Source, open_source
+from .formats import ReadOptions, Source, open_source
 from .reading import ChecksumVerifier, TensorReader, UnreadBytes
 from .storage import Store
 
@@ -37,7 +37,9 @@ def open(
     """
     store = Store()
     rules = None if tp_rules is None else as_path(tp_rules)
-    return Checkpoint(store, open_source(store, as_path(source), tag, step, as_paths(shard_dirs), rules))
+    return Checkpoint(
+        store, open_source(store, as_path(source), tag, step, ReadOptions(tuple(as_paths(shard_dirs)), rules))
+    )
 
 
 def as_path(path: PathLike) -> str:

@@ -18,7 +18,7 @@ from .export.plan import Plan, plan_folder, plan_one_file, plan_state
 from .export.report import Report
 from .export.work import Progress
 from .export.write import Manner, Written, write
-from .formats import Source, open_source
+from .formats import ReadOptions, Source, open_source
 from .formats.safetensors.conventions import SUFFIX
 from .reading import UnreadBytes
 from .storage import Store, urls
@@ -78,7 +78,7 @@ class Recipe:
         )
 
     def open(self, store: Store, path: str, tag: str | None = None, step: int | None = None) -> Source:
-        return open_source(store, path, tag, step, self.shard_dirs, tp_rules=self.tp_rules)
+        return open_source(store, path, tag, step, ReadOptions(self.shard_dirs, self.tp_rules))
 
     def assets(self, store: Store, surroundings: Sequence[str]) -> Assets:
         folder = None if self.assets_from is None else store.absolute(self.assets_from)

@@ -1,4 +1,4 @@
-"""Every error that ckptsvc raises on purpose. Each message names the cause and the cure.
+"""Every error that ckptsvc raises on purpose. Each message names the cause and what to do.
 
 CkptsvcError
 ├── UsageError          the arguments make no sense, whatever the checkpoint
@@ -6,7 +6,7 @@ CkptsvcError
 ├── AccessDenied        unreadable, or outside the served roots
 ├── DamagedCheckpoint   a file is missing, cut, corrupt or from another save
 │   └── FilesAbsent     internal: it lists the missing files for `verify`
-├── Unsupported         a sound checkpoint in a layout, or of a size, that this release does not read
+├── Unsupported         an intact checkpoint in a layout, or of a size, that this release does not read
 ├── ExportRefused       the export would be incomplete or ambiguous
 └── OutputError         the output cannot be written, or would replace something
 """
@@ -15,20 +15,35 @@ from collections.abc import Iterable
 
 from .wording import inert
 
-_MESSAGE_END = 2000  # characters that are kept of each end, where the file and the cure stand
+_MESSAGE_END = 2000  # characters kept at each end of a long message: it starts with the file and ends with advice
 
 
 class CkptsvcError(Exception):
-    """`code` is a stable identifier for programs; the message is for people and may change."""
+    """The message is for people and may change. Programs use the attributes, which are None where they do not apply.
+
+    `code` is a stable identifier. `file` is the path of the file that caused the error, and `rank` the rank that wrote
+    it. `option` is the Python keyword of the option to give or change.
+    """
 
     code = "error"
 
-    def __init__(self, message: str, code: str | None = None) -> None:
+    def __init__(
+        self,
+        message: str,
+        code: str | None = None,
+        *,
+        file: str | None = None,
+        rank: int | None = None,
+        option: str | None = None,
+    ) -> None:
         if len(message) > 2 * _MESSAGE_END:  # it quotes a checkpoint, whose names may be anything
             message = f"{message[:_MESSAGE_END]} … {message[-_MESSAGE_END:]}"
         super().__init__(inert(message))
         if code is not None:
             self.code = code
+        self.file = file
+        self.rank = rank
+        self.option = option
 
 
 class UsageError(CkptsvcError):
@@ -45,16 +60,18 @@ class AccessDenied(CkptsvcError):
 
 class DamagedCheckpoint(CkptsvcError):
     code = "damaged_checkpoint"
+    _step_path: str | None = None  # the step that did not open, for `verify` when it was given a run
 
 
 class FilesAbsent(DamagedCheckpoint):
-    """`names` has every missing file, as "name (rank N)", where the message gives only the first few."""
+    """`files` has the name and rank of every missing file. The message gives only the first few."""
 
     code = "shard_missing"
 
-    def __init__(self, message: str, code: str | None = None, *, names: Iterable[str] = ()) -> None:
-        super().__init__(message, code)
-        self.names = tuple(names)
+    def __init__(self, message: str, code: str | None = None, *, files: Iterable[tuple[str, int | None]] = ()) -> None:
+        self.files = tuple(files)
+        file, rank = self.files[0] if self.files else (None, None)
+        super().__init__(message, code, file=file, rank=rank)
 
 
 class Unsupported(CkptsvcError):

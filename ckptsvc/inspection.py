@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from .checkpoint import Checkpoint, PathLike, as_path, as_paths
 from .checkpoint import open as open_checkpoint
 from .errors import DamagedCheckpoint, UsageError
-from .formats import open_step, steps_at
+from .formats import ReadOptions, open_step, steps_at
 from .storage import Store
 
 if TYPE_CHECKING:
@@ -157,6 +157,8 @@ def _list_run(
     path = store.absolute(as_path(run))
     folders, rules = as_paths(shard_dirs), None if tp_rules is None else as_path(tp_rules)
     return path, [
-        RunStep.of(store, step, partial(open_step, store, step, ONE_OF_MANY, folders, rules), folders)
+        RunStep.of(
+            store, step, partial(open_step, store, step, ONE_OF_MANY, ReadOptions(tuple(folders), rules)), folders
+        )
         for step in steps_at(store, path)
     ]

@@ -1,6 +1,43 @@
-"""Small helpers that make messages read well."""
+"""Helpers for the text of errors, warnings and notes."""
 
-from collections.abc import Iterable
+import contextlib
+import shlex
+from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
+from typing import Literal
+
+FrontEnd = Literal["python", "cli", "http"]
+
+_front_end: ContextVar[FrontEnd] = ContextVar("front_end", default="python")
+# Options that take a list have a plural name, but their flag is repeated and so is singular.
+_SINGULAR_FLAGS = {"shard_dirs": "--shard-dir", "states": "--state"}
+
+
+@contextlib.contextmanager
+def front_end(name: FrontEnd) -> Iterator[None]:
+    """Within this context, `option` spells options as this front end's users type them."""
+    token = _front_end.set(name)
+    try:
+        yield
+    finally:
+        _front_end.reset(token)
+
+
+def option(name: str, value: str | int | None = None) -> str:
+    """An option for use in a message. `name` is its Python keyword, and a `value` of True means a switch.
+
+    `option("dtype", "bf16")` is `--dtype bf16` on the command line, `dtype='bf16'` in Python and `dtype=bf16` over
+    HTTP. `option("allow_missing", True)` is `--allow-missing`, `allow_missing=True` and `allow_missing=true`.
+    """
+    current = _front_end.get()
+    if current == "cli":
+        flag = _SINGULAR_FLAGS.get(name) or "--" + name.replace("_", "-")
+        return flag if value is None or value is True else f"{flag} {shlex.quote(str(value))}"
+    if value is None:
+        return f"`{name}`"
+    if current == "http":
+        return f"{name}={'true' if value is True else value}"
+    return f"{name}={value!r}"
 
 
 def some(items: Iterable[object], most: int = 8) -> str:

@@ -12,14 +12,14 @@ _FILE = re.compile(r"(?:\S*/)?([^\s/]+)(?: \(rank ([0-9]+)\))?")
 def findings_of(error: CkptsvcError, folders: Iterable[str], severity: Severity = "fault") -> list[Finding]:
     """An error begins with the file at fault, as `str(File)` gives it, or else lists the absent ones."""
     message = str(error)
-    absent = error.names if isinstance(error, FilesAbsent) else ()
-    culprits = [match.groups() for name in absent if (match := _FILE.fullmatch(name))]
+    absent = error.files if isinstance(error, FilesAbsent) else ()
+    culprits = [(name.rpartition("/")[2], rank) for name, rank in absent]
     for folder in sorted(folders, key=len, reverse=True):
         if culprits or message.startswith(folder + " "):  # it is about the folder itself
             break
         if first := message.startswith(folder + "/") and _FILE.match(message, len(folder) + 1):
-            culprits = [first.groups()]
+            culprits = [(first[1], int(first[2]) if first[2] else None)]
     return [
-        Finding(severity, error.code, message, rank=int(rank) if rank else None, file=file)
+        Finding(severity, error.code, message, rank=None if rank is None else int(rank), file=file)
         for file, rank in culprits or [(None, None)]
     ]

@@ -83,6 +83,8 @@ class Catalog:
     optimizer_problem: str | None = None
     warnings: tuple[str, ...] = ()
     consulted: tuple[File, ...] = ()  # files that shaped it but are no part of the checkpoint, such as join rules
+    key: str | None = None  # which of the checkpoint's state dicts or models this is
+    keys: tuple[str, ...] = ()  # all that it holds, where there are several
 
     def __post_init__(self) -> None:
         if len(self.parameters) > limits.TENSORS:

@@ -6,6 +6,7 @@ import sys
 import traceback
 
 from ..errors import CkptsvcError, UsageError
+from ..wording import front_end
 from . import batch, diff, export, inspect, reshard, serve, stats, terminal, verify
 from .arguments import Commands
 
@@ -26,6 +27,7 @@ def all_commands() -> Commands:
     return commands
 
 
+@front_end("cli")
 def run(words: list[str]) -> int:
     failure = 1
     try:

@@ -12,6 +12,7 @@ from ..catalog import Catalog
 from ..errors import CkptsvcError, DamagedCheckpoint, NotFound, UsageError
 from ..storage import Listing, Store
 from ..wording import some
+from .base import DEFAULT_READ_OPTIONS, ReadOptions
 from .latest import LATEST, read_tag
 from .safetensors import conventions
 from .safetensors.reader import stems_in
@@ -31,9 +32,13 @@ _Opening = Callable[[Step, str], Source]
 
 
 def open_step(
-    store: Store, step: Step, chosen: str = "as given", shard_folders: Sequence[str] = (), tp_rules: str | None = None
+    store: Store, step: Step, chosen: str = "as given", options: ReadOptions = DEFAULT_READ_OPTIONS
 ) -> Source:
-    return Source(step.read(store, shard_folders, tp_rules), chosen, tuple(step.surroundings(store)))
+    try:
+        return Source(step.read(store, options), chosen, tuple(step.surroundings(store)))
+    except DamagedCheckpoint as error:
+        error._step_path = step.path
+        raise
 
 
 def open_source(
@@ -41,11 +46,9 @@ def open_source(
     path: str,
     tag: str | None = None,
     number: int | None = None,
-    shard_folders: Sequence[str] = (),
-    tp_rules: str | None = None,
+    options: ReadOptions = DEFAULT_READ_OPTIONS,
 ) -> Source:
-    """`tp_rules` is the path of a file that says how tensor-parallel pieces join."""
-    opening = partial(open_step, store, shard_folders=shard_folders, tp_rules=tp_rules)
+    opening = partial(open_step, store, options=options)
     if tag is not None and number is not None:
         raise UsageError("Give either --tag or --step, not both.")
     if number is not None and (isinstance(number, bool) or not hasattr(number, "__index__")):
@@ -136,7 +139,9 @@ def _open_latest(store: Store, run: Listing, steps: list[Step], opening: _Openin
         return _open_newest_whole(store, run, steps, opening)
     if format is None:
         names = f"names the step {tag[:200]!r}, which is not there" if tag else "is empty"
-        raise DamagedCheckpoint(f"{run.child(LATEST)} {names}. {_choices(run.path, steps)}", "latest_dangling")
+        raise DamagedCheckpoint(
+            f"{run.child(LATEST)} {names}. {_choices(run.path, steps)}", "latest_dangling", file=run.child(LATEST)
+        )
     step = Step(folder, format)
     newer = steps[steps.index(step) + 1 :] if step in steps else []
     chosen = f"named by `latest`; also there: {_names(run.path, newer)}" if newer else "named by `latest`"

@@ -1,6 +1,23 @@
-"""The answer to a checkpoint that is sound but beyond this release."""
+"""Errors that several formats raise."""
 
-from ..errors import Unsupported
+from collections.abc import Sequence
+
+from ..errors import FilesAbsent, Unsupported
+from ..wording import option, some
+
+
+def missing_files(folder: str, files: Sequence[tuple[str, int | None]]) -> FilesAbsent:
+    """`files` are names, each with its rank."""
+    names = some((name if rank is None else f"{name} (rank {rank})" for name, rank in files), 4)
+    verb = "is" if len(files) == 1 else "are"
+    return FilesAbsent(f"{names} {verb} missing from {folder}. {missing_file_advice()}", files=files)
+
+
+def missing_file_advice() -> str:
+    return (
+        f"If other nodes hold files of this step, add their folders with {option('shard_dirs')}. "
+        "Otherwise copy what is missing from where it was saved, or use another step."
+    )
 
 
 def unsupported(path: str, layout: str) -> Unsupported:

@@ -12,6 +12,7 @@ from ..catalog import Catalog
 from ..errors import AccessDenied, CkptsvcError, NotFound
 from ..storage import Listing, Store
 from . import dcp, deepspeed
+from .base import ReadOptions
 from .known import SHARDED_FORMATS
 from .safetensors import reader as safetensors
 from .safetensors.conventions import MODEL
@@ -77,16 +78,16 @@ class Step:
             folders.append(os.path.dirname(folders[-1]))
         return [folder for folder in folders if store.is_folder(folder)]
 
-    def read(self, store: Store, shard_folders: Sequence[str] = (), tp_rules: str | None = None) -> Catalog:
+    def read(self, store: Store, options: ReadOptions) -> Catalog:
         if self.format is None:
             return safetensors.read_catalog(store, self.path)
         folders = {store.resolved(self.path): self.path}
-        for folder in shard_folders:
+        for folder in options.shard_dirs:
             found = self._within(store, folder)
             folders.setdefault(store.resolved(found), found)
         listings = [store.listing(folder) for folder in folders.values()]
-        if tp_rules is not None and self.format is deepspeed:
-            return deepspeed.read_catalog(store, listings, tp_rules)
+        if options.tp_rules is not None and self.format is deepspeed:
+            return deepspeed.read_catalog(store, listings, options.tp_rules)
         return self.format.read_catalog(store, listings)
 
     def _within(self, store: Store, folder: str) -> str:

@@ -45,7 +45,7 @@ def gaps_in_ranks(store: Store, step: Step) -> Iterator[DamagedCheckpoint]:
     for (before, after), ranks in families.items():
         for rank in sorted(set(range(min(max(ranks), limits.RANKS))) - ranks):
             path = os.path.join(step.path, f"{before}pp_rank_{rank}_{after}")
-            yield damaged(f"{path} (rank {rank})", "is missing", "shard_missing")
+            yield damaged(File(path, 0, 0, 0, rank), "is missing", "shard_missing")
 
 
 def hollow_files(store: Store, source: Source) -> Iterator[tuple[File, list[str]]]:

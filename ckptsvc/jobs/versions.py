@@ -11,7 +11,7 @@ from dataclasses import asdict
 from ..conversion import Recipe
 from ..errors import NotFound
 from ..export.assets import Assets
-from ..formats import Source, Step, dcp, open_step
+from ..formats import ReadOptions, Source, Step, dcp, open_step
 from ..formats.dcp.folders import halves
 from ..formats.safetensors.conventions import ADAPTER, EXPORT_VERSION, MODEL, OPTIMIZER, stem_of
 from ..formats.safetensors.reader import stems_in
@@ -25,7 +25,7 @@ def open_exactly(store: Store, path: str, recipe: Recipe) -> Source:
     format = format_of(listing.files) if listing else None
     if not (format or stems_in(listing) if listing else store.exists(path)):
         raise NotFound(f"{path} no longer holds a checkpoint. Its trainer may have pruned it.", "checkpoint_not_found")
-    return open_step(store, Step(path, format), shard_folders=recipe.shard_dirs, tp_rules=recipe.tp_rules)
+    return open_step(store, Step(path, format), options=ReadOptions(recipe.shard_dirs, recipe.tp_rules))
 
 
 def stamp(store: Store, step: Step) -> tuple[int, ...]:

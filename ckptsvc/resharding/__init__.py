@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from ..checkpoint import PathLike, as_path, as_paths
 from ..errors import UsageError
-from ..formats import open_source
+from ..formats import ReadOptions, open_source
 from ..storage import Store, urls
 
 if TYPE_CHECKING:
@@ -44,6 +44,6 @@ def reshard(
         raise UsageError(f"{folder} is not a local path. Give the folder to write, which DeepSpeed will load from.")
     store = Store()
     given = None if ds_config is None else read_settings(store, as_path(ds_config), "--ds-config")
-    opened = open_source(store, as_path(source), tag, step, as_paths(shard_dirs))
+    opened = open_source(store, as_path(source), tag, step, ReadOptions(tuple(as_paths(shard_dirs))))
     target = plan_target(opened.catalog, world_size, stage, given)
     return write_resharded(store, opened, target, urls.absolute(folder), fsync, progress)

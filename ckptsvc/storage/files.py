@@ -37,7 +37,9 @@ class Listing(NamedTuple):
 
 
 def damaged(file: File | str, problem: str, code: str = "malformed_file") -> DamagedCheckpoint:
-    return DamagedCheckpoint(f"{file} {problem}. Copy it again from where it was saved, or use another step.", code)
+    path, rank = (file, None) if isinstance(file, str) else (file.path, file.rank)
+    advice = "Copy it again from where it was saved, or use another step."
+    return DamagedCheckpoint(f"{file} {problem}. {advice}", code, file=path, rank=rank)
 
 
 def changed(file: File) -> DamagedCheckpoint:
@@ -45,4 +47,6 @@ def changed(file: File) -> DamagedCheckpoint:
         f"{file} was changed or removed while it was being read. Wait until the trainer has finished with this step, "
         "then try again.",
         "checkpoint_changed",
+        file=file.path,
+        rank=file.rank,
     )

@@ -101,6 +101,8 @@ class Chunks:
                 f"{self._files[location.name]} is from another save than its metadata: its piece of {entry.name} "
                 "has another shape or dtype. Put back the file that this step wrote, or use another step.",
                 "shard_mismatch",
+                file=self._files[location.name].path,
+                rank=self._files[location.name].rank,
             )
         tensor = source.tensor(stored)
         if tensor.numel * tensor.dtype.size > member.size:  # PyTorch writes an expanded tensor out in full

@@ -11,13 +11,12 @@ from ...catalog import Checksums, Extent, SingleFile, Tensor, Tile, TilingError,
 from ...errors import DamagedCheckpoint, FilesAbsent
 from ...storage import File, Listing, Reader, Store, damaged
 from ...wording import some
-from ..refusals import unsupported
+from ..refusals import missing_file_advice, missing_files, unsupported
 from .chunks import Chunks, Value
 from .folders import METADATA
 from .metadata import Entry, Location, read_metadata
 
 _FILE_OF_A_RANK = re.compile(r"__(?P<rank>[0-9]{1,9})(_[0-9]+\.distcp|\.metadata)")
-_CURE = "If other nodes hold files of this step, add their folders with --shard-dir. Otherwise use another step."
 
 
 class Items:
@@ -35,10 +34,8 @@ class Items:
             self._merge(read_metadata(file, reader, _data_bytes(store, paths) if is_large else 0), file)
         places = sorted(place for entry in self.entries.values() for place in entry.chunks.values())
         ends = {name: offset + length for name, offset, length in places}
-        if absent := [f"{name} (rank {_rank(name)})" for name in sorted(ends.keys() - paths.keys())]:
-            verb = "is" if len(absent) == 1 else "are"
-            message = f"{some(absent, 4)} {verb} missing from {folder}. {_CURE}"
-            raise FilesAbsent(message, names=absent)
+        if absent := [(name, _rank(name)) for name in sorted(ends.keys() - paths.keys())]:
+            raise missing_files(folder, absent)
         self._data = dict(zip(ends, store.files([(paths[name], _rank(name)) for name in ends]), strict=True))
         self._chunks = Chunks(reader, self._data)
         reader.expect(list(self._data.values()))
@@ -111,7 +108,10 @@ class Items:
             return tiled(entry.shape, tiles)
         except TilingError as problem:
             raise DamagedCheckpoint(
-                f"{self._metadata[0]} lists pieces of {entry.name} that {problem}. {_CURE}", "shard_mismatch"
+                f"{self._metadata[0]} lists pieces of {entry.name} that {problem}. {missing_file_advice()}",
+                "shard_mismatch",
+                file=self._metadata[0].path,
+                rank=self._metadata[0].rank,
             ) from None
 
 
@@ -137,7 +137,7 @@ def _metadata_names(names: Sequence[str], folder: str) -> list[str]:
     if absent := [name for name in expected if name not in found]:
         raise FilesAbsent(
             f"{some(absent, 4)} is missing from {folder}. PyTorch writes it last, so the save may not have finished; "
-            f"or a copy skipped hidden files. {_CURE}",
-            names=absent,
+            f"or a copy skipped hidden files. {missing_file_advice()}",
+            files=[(name, None) for name in absent],
         )
     return expected

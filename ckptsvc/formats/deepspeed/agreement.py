@@ -19,7 +19,6 @@ from .optimizer_file import OptimizerFile
 Facts = Mapping[str, Json]
 _Run = tuple[File, int, int, DType]  # with its offset and its size in bytes
 
-_CURE = "Put back the file that this step wrote, or use another step."
 _RANK_KINDS = ("rank", "model-parallel rank")
 _SAMPLE_LENGTH = 32
 _SAMPLES_PER_RANK = 8
@@ -29,7 +28,12 @@ _NO_DUMMY_STEP_SINCE = (0, 13, 2)
 
 
 def mismatch(file: File, other: File, evidence: str) -> DamagedCheckpoint:
-    return DamagedCheckpoint(f"{file} is from another step or run than {other}: {evidence}. {_CURE}", "shard_mismatch")
+    return _wrong_file(file, f"is from another step or run than {other}: {evidence}")
+
+
+def _wrong_file(file: File, problem: str) -> DamagedCheckpoint:
+    advice = "Put back the file that this step wrote, or use another step."
+    return DamagedCheckpoint(f"{file} {problem}. {advice}", "shard_mismatch", file=file.path, rank=file.rank)
 
 
 def optimizer_facts(rank: OptimizerFile) -> Facts:
@@ -94,11 +98,9 @@ def require_own_rank(source: TorchFile) -> None:
     saved_as = f"{source.directory.saved_as}.pt" if source.directory else ""
     for kind, rank, named in zip(_RANK_KINDS, ranks_in(saved_as), ranks_in(source.file.name), strict=True):
         if None not in (rank, named) and rank != named:
-            raise DamagedCheckpoint(
-                f"{source.file} was written by {kind} {rank} and renamed. {_CURE}", "shard_mismatch"
-            )
+            raise _wrong_file(source.file, f"was written by {kind} {rank} and renamed")
     if is_shard_name(saved_as) and parts_in(saved_as) != parts_in(source.file.name):
-        raise DamagedCheckpoint(f"{source.file} was written as {saved_as} and renamed. {_CURE}", "shard_mismatch")
+        raise _wrong_file(source.file, f"was written as {saved_as} and renamed")
 
 
 def expected_optimizer_step(model: ModelFile) -> int | None:

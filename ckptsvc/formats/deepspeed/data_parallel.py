@@ -75,6 +75,8 @@ class ModelPart:
                 f"{self.model.file} is from a ZeRO run but does not list its parameters, so its shards cannot be "
                 "joined. If the script passed `param_shapes` in client_state, save again without it.",
                 "malformed_file",
+                file=self.model.file.path,
+                rank=self.model.file.rank,
             )
         self.compare_model_files(1)
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from ...errors import DamagedCheckpoint, FilesAbsent
 from ...storage import Listing
-from ...wording import some
+from ..refusals import missing_file_advice, missing_files
 
 _RANK = r"zero_pp_rank_(?P<rank>0|[1-9][0-9]{0,8})_"
 _MP = r"mp_rank_(?P<mp>[0-9]{2,9})"
@@ -43,9 +43,7 @@ def parts_in(name: str) -> list[tuple[str, str]]:
 
 
 def absent(folder: str, names: Sequence[str]) -> DamagedCheckpoint:
-    verb = "is" if len(names) == 1 else "are"
-    message = f"{some(names, 4)} {verb} missing from {folder}. {_CURE}"
-    return FilesAbsent(message, names=names)
+    return missing_files(folder, [(name, rank_in(name)) for name in names])
 
 
 @dataclass
@@ -77,8 +75,8 @@ class ShardNames:
         if not self.rank_models:
             raise FilesAbsent(
                 f"{self.folder} lacks its model file, which rank 0 writes: {self.infix}_model_states.pt, or in stage 3 "
-                f"zero_pp_rank_0_{self.infix}_model_states.pt. {_CURE}",
-                names=[f"{self.infix}_model_states.pt"],
+                f"zero_pp_rank_0_{self.infix}_model_states.pt. {missing_file_advice()}",
+                files=[(f"{self.infix}_model_states.pt", None)],
             )
         self.require_models(1)
         return self.rank_models[0][0], 0
@@ -95,14 +93,8 @@ class ShardNames:
 
     def _require(self, paths: Paths, world_size: int, prefix: str, holds: str) -> None:
         if ranks := [rank for rank in range(world_size) if rank not in paths]:
-            names = [f"{prefix}zero_pp_rank_{rank}_{self.infix}_{holds}_states.pt (rank {rank})" for rank in ranks]
+            names = [f"{prefix}zero_pp_rank_{rank}_{self.infix}_{holds}_states.pt" for rank in ranks]
             raise absent(self.folder, names)
-
-
-_CURE = (
-    "If other nodes hold files of this step, add their folders with --shard-dir. "
-    "Otherwise copy what is missing from where it was saved, or use another step."
-)
 
 
 @dataclass

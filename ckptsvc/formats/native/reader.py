@@ -30,6 +30,7 @@ from ...storage import File, Listing, Store, damaged
 from ...wording import some
 from .. import deepspeed
 from ..documents import plain
+from ..refusals import missing_files
 from .manifest import read_manifest, unpacked
 from .names import MANIFEST, ShardName, parse_shard_name
 
@@ -65,7 +66,7 @@ def open_manifest(store: Store, listings: Sequence[Listing]) -> tuple[File, dict
         raise FilesAbsent(
             f"{listings[0].path} is incomplete: it has shards but no {MANIFEST}, so its save is still running or was "
             "interrupted. Wait for it, or use another step.",
-            names=[MANIFEST],
+            files=[(MANIFEST, None)],
         )
     file = store.file(holder.child(MANIFEST))
     with store.reader() as reader:
@@ -133,12 +134,8 @@ class _Shards:
         self._shapes: dict[tuple[int, ...], tuple[int, ...]] = {}
         # A shard's name also cannot lead out of the folder.
         names = [_typed(parse_shard_name(entry["name"]), ShardName) for entry in described]
-        if absent := [f"{name} (rank {name.rank})" for name in names if str(name) not in holders]:
-            raise FilesAbsent(
-                f"{some(absent, 4)} {'is' if len(absent) == 1 else 'are'} missing from {listings[0].path}. Copy what "
-                "is missing from where it was saved, add its folder with --shard-dir, or use another step.",
-                names=absent,
-            )
+        if absent := [(str(name), name.rank) for name in names if str(name) not in holders]:
+            raise missing_files(listings[0].path, absent)
         if not names or len({name.rank for name in names}) < len(names):
             raise ValueError("it lists no shard, or a rank twice")
         self.files = store.files([(holders[str(name)].child(str(name)), name.rank) for name in names])
