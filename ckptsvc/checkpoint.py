@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable, Iterator
+from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
 from . import descriptions
 from .catalog import WEIGHT
-from .errors import UsageError
 from .export.files import Output
-from .export.options import Rows, as_slice
 from .export.plan import cut_rows
 from .formats import ReadOptions, Source, open_source
+from .options import ExportOptions, PathLike, Rows, as_path, as_slice
 from .reading import ChecksumVerifier, TensorReader, UnreadBytes
 from .storage import Store
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
-
-PathLike = str | os.PathLike[str]
 
 
 def open(
@@ -29,27 +26,21 @@ def open(
     step: int | None = None,
     shard_dirs: Iterable[PathLike] = (),
     tp_rules: PathLike | None = None,
+    key: str | None = None,
 ) -> Checkpoint:
     """Open a run folder, a step folder, a shard, or a safetensors file or folder. Only metadata is read.
 
     `tag` or `step` picks one of a run's steps, and `shard_dirs` adds the folders of other nodes. `tp_rules` is a
-    JSON file that says how tensor-parallel pieces join, where the checkpoint does not.
+    JSON file that says how tensor-parallel pieces join, if the checkpoint does not. `key` picks one of several state
+    dicts or models, such as "ema".
     """
-    store = Store()
-    rules = None if tp_rules is None else as_path(tp_rules)
-    return Checkpoint(
-        store, open_source(store, as_path(source), tag, step, ReadOptions(tuple(as_paths(shard_dirs)), rules))
-    )
+    options, store = read_options(ExportOptions.of(locals())), Store()
+    return Checkpoint(store, open_source(store, as_path(source), tag, step, options))
 
 
-def as_path(path: PathLike) -> str:
-    if not (text := os.fsdecode(path)):  # the work of an unset shell variable, far more often than a wish for "."
-        raise UsageError("A path is empty. Name the file or folder; the current folder is `.`.")
-    return os.path.expanduser(text)
-
-
-def as_paths(paths: Iterable[PathLike]) -> list[str]:
-    return [as_path(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+def read_options(options: ExportOptions) -> ReadOptions:
+    """The part of the options that formats need."""
+    return ReadOptions(**{field.name: getattr(options, field.name) for field in fields(ReadOptions)})
 
 
 class Checkpoint:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from .catalog import Catalog, Kind, Tensor, Training
+from .errors import CkptsvcError
 from .formats import Source
 
 
@@ -40,6 +41,8 @@ class Summary:
     optimizer_problem: str | None
     missing: list[str]
     warnings: list[str]
+    key: str | None = None  # the state dict or model that was read
+    keys: list[str] = field(default_factory=list)  # the choices, if the checkpoint holds several
 
 
 @dataclass(frozen=True)
@@ -80,7 +83,13 @@ class ParameterDetail(ParameterRow):
 
 def fields_of(value: Any) -> dict[str, Any]:
     """A `default` for json.dumps. Unlike `asdict` it copies nothing, which counts with 100,000 rows."""
-    return {field.name: getattr(value, field.name) for field in fields(value)}
+    return {each.name: getattr(value, each.name) for each in fields(value)}
+
+
+def error_fields(error: CkptsvcError) -> dict[str, Any]:
+    """What programs may use of an error, as `--json`, problem+json and job records give it."""
+    file = error.file and error.file.encode(errors="replace").decode()  # a path may not be valid Unicode
+    return {"code": error.code, "file": file, "rank": error.rank, "option": error.option}
 
 
 def summarize(source: Source) -> Summary:
@@ -115,6 +124,8 @@ def summarize(source: Source) -> Summary:
         optimizer_problem=catalog.optimizer_problem,
         missing=list(catalog.missing),
         warnings=list(catalog.warnings),
+        key=catalog.key,
+        keys=list(catalog.keys),
     )
 
 

@@ -5,15 +5,15 @@ Analysis needs numpy, which a plain conversion must not wait for, so each functi
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from .checkpoint import Checkpoint, PathLike, as_path, as_paths
-from .checkpoint import open as open_checkpoint
+from .checkpoint import Checkpoint, read_options
 from .errors import DamagedCheckpoint, UsageError
-from .formats import ReadOptions, open_step, steps_at
+from .formats import open_source, open_step, steps_at
+from .options import ExportOptions, PathLike, as_path
 from .storage import Store
 
 if TYPE_CHECKING:
@@ -35,20 +35,21 @@ def verify(
     step: int | None = None,
     shard_dirs: Iterable[PathLike] = (),
     tp_rules: PathLike | None = None,
+    key: str | None = None,
     progress: Progress | None = None,
 ) -> Verification:
     """Check every checksum and value of one step. Damage is not raised but reported, in `findings` and `verdict`."""
     from .analysis.runs import verify_unopened
     from .analysis.verify import verify_source
 
-    folders = as_paths(shard_dirs)
+    options = ExportOptions.of(locals())
     try:
-        checkpoint = _opened(source, tag, step, folders, tp_rules)
+        checkpoint = _opened(source, options, tag, step)
     except DamagedCheckpoint as error:
         if error.code == "checkpoint_changed" or isinstance(source, Checkpoint):
             raise
         store = Store()
-        return verify_unopened(store, store.absolute(as_path(source)), error, folders)
+        return verify_unopened(store, store.absolute(as_path(source)), error, options.shard_dirs)
     return verify_source(checkpoint._store, checkpoint._source, progress)
 
 
@@ -57,6 +58,7 @@ def verify_run(
     *,
     shard_dirs: Iterable[PathLike] = (),
     tp_rules: PathLike | None = None,
+    key: str | None = None,
     progress: Progress | None = None,
 ) -> RunVerification:
     """Verify every step of a run, and name the last one that is intact."""
@@ -64,7 +66,7 @@ def verify_run(
     from .analysis.verify import verify_source
 
     store = Store()
-    path, steps = _list_run(store, run, shard_dirs, tp_rules)
+    path, steps = _list_run(store, run, ExportOptions.of(locals()))
     return verify_steps(store, path, steps, partial(verify_source, store, progress=progress))
 
 
@@ -78,6 +80,7 @@ def stats(
     step: int | None = None,
     shard_dirs: Iterable[PathLike] = (),
     tp_rules: PathLike | None = None,
+    key: str | None = None,
     progress: Progress | None = None,
 ) -> Stats:
     """Statistics of each weight and optimizer state whose name matches a glob of `include`. No others are read."""
@@ -86,7 +89,7 @@ def stats(
     from .analysis.stats import measure
 
     check_order(sort)
-    checkpoint = _opened(source, tag, step, as_paths(shard_dirs), tp_rules)
+    checkpoint = _opened(source, ExportOptions.of(locals()), tag, step)
     result = measure(checkpoint._store, checkpoint._source, Selection.of(include, states), progress)
     return replace(result, tensors=ranked(result.tensors, sort))
 
@@ -100,6 +103,7 @@ def stats_over_steps(
     jump: float = JUMP,
     shard_dirs: Iterable[PathLike] = (),
     tp_rules: PathLike | None = None,
+    key: str | None = None,
     progress: Progress | None = None,
 ) -> Series:
     """Follow tensors over the steps "FIRST:LAST" of a run, and flag weights that change by the factor `jump`.
@@ -111,7 +115,7 @@ def stats_over_steps(
     from .analysis.stats import measure
 
     wanted, selection, store = StepRange.parse(steps), Selection.of(include, states), Store()
-    path, listed = _list_run(store, run, shard_dirs, tp_rules)
+    path, listed = _list_run(store, run, ExportOptions.of(locals()))
     return follow(path, listed, wanted, jump, lambda step: measure(store, step.open(), selection, progress))
 
 
@@ -123,42 +127,42 @@ def diff(
     rtol: float = 0.0,
     include: Names = (),
     states: Names = (),
+    key: str | None = None,
+    key_a: str | None = None,
+    key_b: str | None = None,
     progress: Progress | None = None,
 ) -> Diff:
-    """Compare two checkpoints of any formats. Values agree if |a - b| <= atol + rtol * |b|, or if both are NaN."""
+    """Compare two checkpoints of any formats. Values agree if |a - b| <= atol + rtol * |b|, or if both are NaN.
+
+    `key` picks the state dict or model on both sides. `key_a` and `key_b` replace it for one side, so
+    `diff(run, run, key_a="model", key_b="ema")` compares a model with its EMA.
+    """
     from .analysis.diff import compare
     from .analysis.distance import Tolerance
     from .analysis.selection import Selection
 
     tolerance = Tolerance(atol, rtol)
-    first, second = _opened(a), _opened(b)
+    first, second = _opened(a, ExportOptions(key=key_a or key)), _opened(b, ExportOptions(key=key_b or key))
     return compare(first._store, first._source, second._source, Selection.of(include, states), tolerance, progress)
 
 
 def _opened(
-    source: PathLike | Checkpoint,
-    tag: str | None = None,
-    step: int | None = None,
-    shard_dirs: Sequence[str] = (),
-    tp_rules: PathLike | None = None,
+    source: PathLike | Checkpoint, options: ExportOptions, tag: str | None = None, step: int | None = None
 ) -> Checkpoint:
     if not isinstance(source, Checkpoint):
-        return open_checkpoint(source, tag=tag, step=step, shard_dirs=shard_dirs, tp_rules=tp_rules)
-    if shard_dirs or (tag, step, tp_rules) != (None, None, None):
-        raise UsageError("This checkpoint is open already. Give tag, step, shard_dirs and tp_rules to ckptsvc.open.")
+        store = Store()
+        return Checkpoint(store, open_source(store, as_path(source), tag, step, read_options(options)))
+    given = [name for name, value in {"tag": tag, "step": step, **options.given}.items() if value is not None]
+    if given:
+        raise UsageError(f"This checkpoint is open already. Give {given[0]} to ckptsvc.open.", option=given[0])
     return source
 
 
-def _list_run(
-    store: Store, run: PathLike, shard_dirs: Iterable[PathLike], tp_rules: PathLike | None
-) -> tuple[str, list[RunStep]]:
+def _list_run(store: Store, run: PathLike, options: ExportOptions) -> tuple[str, list[RunStep]]:
     from .analysis.runs import ONE_OF_MANY, RunStep
 
-    path = store.absolute(as_path(run))
-    folders, rules = as_paths(shard_dirs), None if tp_rules is None else as_path(tp_rules)
+    path, reading = store.absolute(as_path(run)), read_options(options)
     return path, [
-        RunStep.of(
-            store, step, partial(open_step, store, step, ONE_OF_MANY, ReadOptions(tuple(folders), rules)), folders
-        )
+        RunStep.of(store, step, partial(open_step, store, step, ONE_OF_MANY, reading), options.shard_dirs)
         for step in steps_at(store, path)
     ]

@@ -13,7 +13,10 @@ from typing import Any, NamedTuple, NoReturn
 from .. import checkpoint
 from .._version import __version__
 from ..errors import UsageError
+from ..options import OPTIONS
+from ..wording import front_end, option
 
+READING = tuple(name for name, declared in OPTIONS.items() if declared.for_reading)
 _OPTION = re.compile(r"--[a-z][a-z-]*")
 
 
@@ -76,22 +79,39 @@ class Commands:
         raise UsageError(f"{name!r} is not a command.{advice}")
 
 
-def add_source(parser: ArgumentParser, *, tp_rules: bool = True) -> None:
+def add_options(parser: ArgumentParser, title: str, names: Iterable[str]) -> None:
+    """A group in the help text, with the flags of these export options."""
+    group = parser.add_argument_group(title)
+    for name in names:
+        declared = OPTIONS[name]
+        with front_end("cli"):
+            add = partial(group.add_argument, option(name), dest=name, help=declared.help)
+        metavar = declared.metavar or "|".join(declared.choices)
+        if declared.is_switch:
+            add(action="store_true")
+        elif declared.is_list:
+            add(action="append", default=[], metavar=metavar, help=f"{declared.help}; repeatable")
+        elif declared.default is None:
+            add(metavar=metavar)
+        else:
+            add(default=declared.default, metavar=metavar, help=f"{declared.help} (default: {declared.default})")
+
+
+def add_source(parser: ArgumentParser, options: Iterable[str] = READING) -> None:
     about = "a run folder, a step folder, a Trainer's output folder, a shard, safetensors, or any of them in a bucket"
     parser.add_argument("source", metavar="SRC", help=about)
     add = parser.add_argument_group("which step").add_argument
     add("--tag", metavar="T", help="take the step in the folder of this name")
     add("--step", type=int, metavar="N", help="take the step of this number")
-    about = "another node's folder with shards of this step; repeatable"
-    add("--shard-dir", dest="shard_dirs", action="append", default=[], metavar="DIR", help=about)
-    if tp_rules:
-        add("--tp-rules", metavar="FILE", help="how tensor-parallel pieces join, where the checkpoint does not say")
+    add_options(parser, "how to read it", options)
+
+
+def reading_options(given: Namespace) -> dict[str, Any]:
+    return {name: getattr(given, name) for name in READING}
 
 
 def open_source(given: Namespace) -> checkpoint.Checkpoint:
-    return checkpoint.open(
-        given.source, tag=given.tag, step=given.step, shard_dirs=given.shard_dirs, tp_rules=given.tp_rules
-    )
+    return checkpoint.open(given.source, tag=given.tag, step=given.step, **reading_options(given))
 
 
 def add_json(parser: ArgumentParser) -> None:

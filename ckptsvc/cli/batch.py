@@ -14,11 +14,9 @@ def register(commands: arguments.Commands) -> None:
     add = parser.add_argument_group("which steps").add_argument
     add("--tag", metavar="T", help="only those in a folder of this name")
     add("--step", type=int, metavar="N", help="only those of this number")
-    about = "another node's run folder, with more shards of each step; repeatable"
-    add("--shard-dir", dest="shard_dirs", action="append", default=[], metavar="DIR", help=about)
-    add("--tp-rules", metavar="FILE", help="how the pieces of tensor-parallel weights join")
     add("--watch", action="store_true", help="keep running, and convert each new step once it is whole")
     add("--interval", type=float, default=2, metavar="SECONDS", help="how often --watch looks (default: 2)")
+    arguments.add_options(parser, "how to read them", arguments.READING)
     export.add_conversion(parser)
     parser.add_argument("--workers", type=int, default=1, metavar="N", help="steps to convert at once (default: 1)")
     parser.add_argument("--data-dir", metavar="DIR", help="where the records are kept (default: OUT/.ckptsvc)")

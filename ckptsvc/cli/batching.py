@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import json
 import os
 import queue
@@ -15,24 +14,24 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from ..checkpoint import as_path
-from ..conversion import Recipe, output_path
+from ..conversion import output_path
 from ..errors import CkptsvcError, NotFound
 from ..formats import Step
 from ..jobs.attempt import Conditions
 from ..jobs.batch import Batch, Watch
 from ..jobs.database import Database, default_folder
-from ..jobs.model import Item, recipe_from
+from ..jobs.model import Item
 from ..jobs.runner import Runner
+from ..options import ExportOptions, as_path
 from ..storage import urls
 from ..wording import byte_size, counted, inert
 from . import terminal
 
 
 def run(given: Namespace) -> None:
-    recipe = recipe_from({field.name: getattr(given, field.name) for field in dataclasses.fields(Recipe)})
+    options = ExportOptions.of(vars(given))
     root, output = urls.absolute(as_path(given.root)), output_path(given.output)
-    batch = Batch(root, output, recipe.with_absolute_paths(), given.overwrite, given.tag, given.step)
+    batch = Batch(root, output, options.with_absolute_paths(), given.overwrite, given.tag, given.step)
     steps = [] if given.watch else batch.steps()
     if not steps and not given.watch:
         raise NotFound(f"{root} holds no step to convert. Check the path, --tag and --step.", "checkpoint_not_found")
@@ -62,7 +61,7 @@ class _Session:
         if database is not None and not given.dry_run:
             for id in database.unfinished():  # this run decides afresh what is due
                 database.cancel(id)
-            conditions = Conditions(scheduler=given.scheduler, fsync=given.fsync)
+            conditions = Conditions("cli", scheduler=given.scheduler, fsync=given.fsync)
             self._runner = Runner(database, conditions, workers=given.workers, on_end=self._ended.put)
             self._runner.start()
 
@@ -108,7 +107,7 @@ class _Session:
     def _work_off(self, runner: Runner, items: list[Item]) -> None:
         id, sizes = uuid.uuid4().hex, {item.key: item.bytes_total for item in items}
         total = sum(sizes.values())
-        runner.submit(id, self._batch.recipe, self._batch.output, items)
+        runner.submit(id, self._batch.options, self._batch.output, items)
         with terminal.progress_bar("Converting") as progress:
             done, finished = 0, False
             while not finished:
@@ -123,7 +122,7 @@ class _Session:
     def _tell(self, state: str, item: Item) -> None:
         self._watch.note(item)
         result = item.result
-        error = result.code and {"code": result.code, "message": result.message}
+        error = result.code and {**result.error_fields, "message": result.message}
         row: dict[str, Any] = {"source": item.source, "output": item.output, "state": state}
         row |= {"files": result.files, "warnings": result.warnings, "error": error}
         if not self._given.watch:

@@ -26,17 +26,19 @@ def register(commands: arguments.Commands) -> None:
     add("b", metavar="B", help="the same for the other side")
     add("--atol", type=float, default=0.0, help="values agree if |a - b| <= atol + rtol * |b| (default: 0)")
     add("--rtol", type=float, default=0.0, help="see --atol (default: 0)")
-    about = "another node's folder with shards of %s; repeatable"
-    for side in "ab":
-        add(f"--shard-dir-{side}", action="append", default=[], metavar="DIR", help=about % side.upper())
-    add("--tp-rules", metavar="FILE", help="how tensor-parallel pieces join, where a checkpoint does not say")
+    arguments.add_options(parser, "how to read both sides", ("tp_rules", "key"))
+    add = parser.add_argument_group("how to read one side").add_argument
+    for side in "AB":
+        about = f"another node's folder with more shards of {side}; repeatable"
+        add(f"--shard-dir-{side.lower()}", action="append", default=[], metavar="DIR", help=about)
+        add(f"--key-{side.lower()}", metavar="NAME", help=f"as --key, for {side} only")
     add_selection(parser)
     arguments.add_json(parser)
 
 
 def _diff(given: Namespace) -> None:
-    a = checkpoint.open(given.a, shard_dirs=given.shard_dir_a, tp_rules=given.tp_rules)
-    b = checkpoint.open(given.b, shard_dirs=given.shard_dir_b, tp_rules=given.tp_rules)
+    a = checkpoint.open(given.a, shard_dirs=given.shard_dir_a, tp_rules=given.tp_rules, key=given.key_a or given.key)
+    b = checkpoint.open(given.b, shard_dirs=given.shard_dir_b, tp_rules=given.tp_rules, key=given.key_b or given.key)
     with terminal.progress_bar("Comparing") as progress:
         result = inspection.diff(
             a, b, atol=given.atol, rtol=given.rtol, include=given.include, states=given.state, progress=progress

@@ -4,8 +4,8 @@ import time
 from argparse import ArgumentParser, Namespace
 
 from .. import conversion
-from ..export.options import FLOAT_TYPES
 from ..export.report import Report
+from ..options import FLOAT_TYPES, OPTIONS
 from ..wording import byte_size, counted
 from . import arguments, terminal
 
@@ -34,27 +34,11 @@ def register(commands: arguments.Commands) -> None:
 
 def add_conversion(parser: ArgumentParser) -> None:
     """The options that `convert` and `batch` share, but for those that find the source."""
-    _add_contents(parser)
+    arguments.add_options(parser, "what to export", [name for name in OPTIONS if name not in arguments.READING])
     _add_writing(parser)
     parser.add_argument("--scheduler", metavar="ADDRESS", help="spread the work over this Dask cluster")
     parser.add_argument("--dry-run", action="store_true", help="check and report, but write nothing")
     arguments.add_json(parser)
-
-
-def _add_contents(parser: ArgumentParser) -> None:
-    add = parser.add_argument_group("what to export").add_argument
-    add("--optimizer", action="store_true", help="export the optimizer's state too")
-    add("--dtype", default="fp32", metavar=_DTYPES, help="the type of float weights and buffers (default: fp32)")
-    add("--assets-from", metavar="DIR", help="copy config.json and tokenizer files from this folder")
-    add("--allow-missing", action="store_true", help="export even if the trainer left weights out")
-    add("--include", action="append", default=[], metavar="GLOB", help="export only names that match; repeatable")
-    add("--exclude", action="append", default=[], metavar="GLOB", help="leave out names that match; repeatable")
-    add("--trainable-only", action="store_true", help="leave out frozen parameters and buffers")
-    add("--adapter", action="store_true", help="export a PEFT run's adapter alone, for PeftModel.from_pretrained")
-    add("--strip-prefix", metavar="P", help="drop this from the start of names")
-    add("--rename", action="append", default=[], metavar="OLD=NEW", help="replace text in names, in order; repeatable")
-    add("--tied", default="copy", metavar="copy|once", help="write a tied weight under every name (default) or one")
-    add("--max-shard-size", metavar="SIZE", help="split into files of about this size (default: 5GB)")
 
 
 def _add_writing(parser: ArgumentParser) -> None:

@@ -56,6 +56,8 @@ def _show_summary(summary: Summary) -> None:
     ]
     if summary.offload_optimizer is not None:
         rows.insert(2, ("Offload", _offload(summary)))
+    if summary.keys:
+        rows.insert(1, ("Key", f"{summary.key} (choose with --key: {some(summary.keys, 100)})"))
     for number, group in enumerate(summary.groups):
         rows.append(
             (f"Group {number}", f"{counted(group.parameter_count, 'tensor')}  {_settings(group.hyperparameters)}")

@@ -12,7 +12,7 @@ from . import arguments, terminal
 def register(commands: arguments.Commands) -> None:
     about = "Write a checkpoint that DeepSpeed resumes at another world size or stage."
     parser = commands.add("reshard", _reshard, about, "runs/a runs/a-on-6 --world-size 6 --stage 3")
-    arguments.add_source(parser, tp_rules=False)
+    arguments.add_source(parser, ("shard_dirs", "key"))
     parser.add_argument("output", metavar="OUT", help="a new run folder")
     add = parser.add_argument_group("the resuming run").add_argument
     add("--world-size", type=int, required=True, metavar="N", help="its number of ranks")

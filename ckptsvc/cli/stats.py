@@ -87,9 +87,8 @@ def _follow(given: Namespace) -> None:
             include=given.include,
             states=given.state,
             jump=inspection.JUMP if given.jump is None else given.jump,
-            shard_dirs=given.shard_dirs,
-            tp_rules=given.tp_rules,
             progress=progress,
+            **arguments.reading_options(given),
         )
     (terminal.say_json if given.json else _show_series)(series)
     terminal.warn(

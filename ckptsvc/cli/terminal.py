@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import zip_longest
 from typing import Any
 
-from ..descriptions import fields_of
+from ..descriptions import error_fields, fields_of
 from ..errors import CkptsvcError
 from ..wording import inert
 
@@ -33,7 +33,7 @@ def fail(error: CkptsvcError, as_json: bool) -> None:
     print(f"error: {error}", file=sys.stderr)
     try:
         if as_json:
-            say_json({"error": {"code": error.code, "message": str(error)}})
+            say_json({"error": {**error_fields(error), "message": str(error)}})
         sys.stdout.flush()
     except OSError:
         drop_output()

@@ -29,7 +29,7 @@ def _verify(given: Namespace) -> None:
         raise UsageError("--all takes every step, so give it without --tag or --step.")
     result: Verification | RunVerification
     with terminal.progress_bar("Verifying") as progress:
-        options = {"shard_dirs": given.shard_dirs, "tp_rules": given.tp_rules, "progress": progress}
+        options = {**arguments.reading_options(given), "progress": progress}
         if given.all:
             result = run = inspection.verify_run(given.source, **options)
         else:

@@ -7,14 +7,13 @@ import json
 import os
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import quote
 
 from .. import errors
 from ..catalog import WEIGHT
-from ..checkpoint import PathLike, as_path
-from ..export.options import Rows, as_slice
+from ..options import OPTIONS, QUERY_OPTIONS, PathLike, Rows, as_path, as_slice, as_tuple
 from ..wording import some
 from .sinks import FileSink, MemorySink, Sink
 
@@ -72,33 +71,36 @@ class Client:
         """Every step under the server's roots, with its `id` and `health`."""
         return self._all("/v1/checkpoints")
 
-    def summary(self, checkpoint: str) -> Json:
-        return self._json("GET", _url("checkpoints", checkpoint))
+    def summary(self, checkpoint: str, *, key: str | None = None) -> Json:
+        """The format, the run's settings, sizes and warnings. `keys` has the choices for `key`."""
+        return self._json("GET", _url("checkpoints", checkpoint), {"key": key})
 
-    def parameters(self, checkpoint: str) -> list[Json]:
+    def parameters(self, checkpoint: str, *, key: str | None = None) -> list[Json]:
         """The name, shape, dtype and states of each tensor."""
-        return self._all(_url("checkpoints", checkpoint, "parameters"))
+        return self._all(_url("checkpoints", checkpoint, "parameters"), key=key)
 
-    def describe(self, checkpoint: str, name: str) -> Json:
+    def describe(self, checkpoint: str, name: str, *, key: str | None = None) -> Json:
         """One parameter, with the fragment map of its weight and of each state."""
-        return self._json("GET", _url("checkpoints", checkpoint, "parameters", name))
+        return self._json("GET", _url("checkpoints", checkpoint, "parameters", name), {"key": key})
 
-    def read(self, checkpoint: str, name: str, state: str = WEIGHT, *, rows: Rows | None = None) -> NDArray[Any]:
+    def read(
+        self, checkpoint: str, name: str, state: str = WEIGHT, *, rows: Rows | None = None, key: str | None = None
+    ) -> NDArray[Any]:
         """A weight or one optimizer state, or only `rows` of it. 16-bit floats come as float32."""
-        query = {"states": state}
+        query = {"states": state, "key": key}
         if rows is not None:
             cut = as_slice(rows)
             if cut.step not in (None, 1):
-                raise errors.UsageError("Ask for rows without a step.", "invalid_rows")
+                raise errors.UsageError("Ask for rows without a step.", "invalid_rows", option="rows")
             query["rows"] = ":".join("" if bound is None else str(bound) for bound in (cut.start, cut.stop))
         arrays = self._state(checkpoint, name, query)[0]
-        if state not in arrays:  # the route takes a list, and an empty one for all
+        if state not in arrays:  # the route reads "" as all states, and "a,b" as two
             raise errors.NotFound(f"{name} has no state {state!r}. Choose from: {some(arrays)}.", "state_not_found")
         return arrays[state]
 
-    def state(self, checkpoint: str, name: str) -> Json:
+    def state(self, checkpoint: str, name: str, *, key: str | None = None) -> Json:
         """`weight` and each optimizer state as arrays, with `step`, `hyperparameters` and any other single values."""
-        arrays, metadata = self._state(checkpoint, name, {})
+        arrays, metadata = self._state(checkpoint, name, {"key": key})
         return {
             **arrays,
             **json.loads(metadata["scalars"]),
@@ -106,25 +108,42 @@ class Client:
             "hyperparameters": json.loads(metadata["hyperparameters"]),
         }
 
-    def verify(self, checkpoint: str) -> Json:
-        """Check every checksum and value. A fault is in `verdict` and `findings`, and is not raised."""
-        return self._json("GET", _url("checkpoints", checkpoint, "verify"))
+    def verify(self, checkpoint: str, *, key: str | None = None) -> Json:
+        """Check every checksum and value. Damage is reported in `verdict` and `findings`, and is not raised."""
+        return self._json("GET", _url("checkpoints", checkpoint, "verify"), {"key": key})
 
-    def stats(self, checkpoint: str, *, include: Names = (), states: Names = (), sort: str = "outlier") -> Json:
+    def stats(
+        self, checkpoint: str, *, include: Names = (), states: Names = (), sort: str = "outlier", key: str | None = None
+    ) -> Json:
         """Statistics of each tensor, as `tensors`. The keywords are those of `ckptsvc.stats`."""
-        query = {"include": _listed(include), "states": _listed(states), "sort": sort}
+        query = {"include": as_tuple(include), "states": as_tuple(states), "sort": sort, "key": key}
         return self._joined(_url("checkpoints", checkpoint, "stats"), "tensors", query)
 
     def diff(
-        self, a: str, b: str, *, atol: float = 0.0, rtol: float = 0.0, include: Names = (), states: Names = ()
+        self,
+        a: str,
+        b: str,
+        *,
+        atol: float = 0.0,
+        rtol: float = 0.0,
+        include: Names = (),
+        states: Names = (),
+        key: str | None = None,
+        key_a: str | None = None,
+        key_b: str | None = None,
     ) -> Json:
         """How each tensor differs, as `tensors`. The keywords are those of `ckptsvc.diff`."""
-        query = {"atol": atol, "rtol": rtol, "include": _listed(include), "states": _listed(states)}
+        query: Json = {"atol": atol, "rtol": rtol, "include": as_tuple(include), "states": as_tuple(states)}
+        query |= {"key": key, "key_a": key_a, "key_b": key_b}
         return self._joined(_url("checkpoints", a, "diff", b), "tensors", query)
 
-    def files(self, checkpoint: str, *, dtype: str = "fp32", allow_missing: bool = False) -> list[Json]:
-        """The `name` and `size` of each file that `convert --optimizer` would write."""
-        return self._all(_url("checkpoints", checkpoint, "files"), dtype=dtype, allow_missing=allow_missing)
+    def files(self, checkpoint: str, *, dtype: str = "fp32", allow_missing: bool = False, **options: Any) -> list[Json]:
+        """The `name` and `size` of each file that `convert` would write with `optimizer=True`.
+
+        `options` are the other keywords of `convert` that decide what an export holds, except paths.
+        """
+        query = _export_query(dtype=dtype, allow_missing=allow_missing, **options)
+        return self._all(_url("checkpoints", checkpoint, "files"), **query)
 
     def download(
         self,
@@ -135,13 +154,14 @@ class Client:
         dtype: str = "fp32",
         allow_missing: bool = False,
         overwrite: bool = False,
+        **options: Any,
     ) -> str:
-        """Save one of `files` as `path`, or under its own name if that is a folder.
+        """Save one of `files` as `path`, or under its own name if `path` is a folder. Returns the file's path.
 
-        The file appears when it is whole. A download that was cut goes on where it stopped, in a later call too,
-        unless the checkpoint has changed. Returns the file's path.
+        The file appears only when it is complete. An interrupted download resumes where it stopped, also in a later
+        call, unless the checkpoint has changed. `options` are as for `files`.
         """
-        query = {"dtype": dtype, "allow_missing": allow_missing}
+        query = _export_query(dtype=dtype, allow_missing=allow_missing, **options)
         return self._save(_url("checkpoints", checkpoint, "files", file), query, file, path, overwrite)
 
     def submit(
@@ -153,11 +173,7 @@ class Client:
         **options: Any,
     ) -> Json:
         """Start a job with `convert`'s options, and return it. Retries never start it twice."""
-        if isinstance(options.get("rename"), Mapping):
-            options["rename"] = [f"{old}={new}" for old, new in options["rename"].items()]
-        for name in options.keys() & {"include", "exclude", "rename", "shard_dirs"}:
-            options[name] = _listed(options[name])
-        body = {"checkpoints": _listed(checkpoints), "pattern": pattern, "options": options}
+        body = {"checkpoints": as_tuple(checkpoints), "pattern": pattern, "options": _with_lists(options)}
         headers = {"Idempotency-Key": idempotency_key or os.urandom(16).hex(), "Content-Type": "application/json"}
         return self._json("POST", "/v1/jobs", content=json.dumps(body, default=os.fspath), headers=headers)
 
@@ -183,6 +199,7 @@ class Client:
                 f"{len(bad):,} of the {len(found['items']):,} items of job {found['id']} did not succeed. "
                 f"{bad[0]['name']}: {first}",
                 f"job_{found['state']}",
+                **_error_fields(bad[0]["problem"] or {}),
             )
         return found
 
@@ -223,15 +240,15 @@ class Client:
 
     def _joined(self, url: str, table: str, query: Json) -> Json:
         """The first page, with the items of all pages as `table`."""
-        pages = [self._json("GET", url, params=query)]
+        pages = [self._json("GET", url, query)]
         while token := pages[-1]["next_page_token"]:
-            pages.append(self._json("GET", url, params=query | {"page_token": token}))
+            pages.append(self._json("GET", url, query | {"page_token": token}))
         about = {key: value for key, value in pages[0].items() if key not in ("items", "next_page_token")}
         return about | {table: [item for page in pages for item in page["items"]]}
 
-    def _json(self, method: str, url: str, **request: Any) -> Json:
+    def _json(self, method: str, url: str, query: Json | None = None, **request: Any) -> Json:
         def attempt() -> Json:
-            with self._response(method, url, **request) as response:
+            with self._response(method, url, query or {}, **request) as response:
                 try:
                     body: Json = json.loads(response.read() or "{}")
                 except ValueError:
@@ -245,7 +262,7 @@ class Client:
             # From the last byte held, so that even a part which is complete asks for a range that exists.
             start = max(0, sink.size - 1)
             headers = {"Range": f"bytes={start}-", "If-Range": sink.etag} if start and sink.etag else {}
-            with self._response("GET", url, params=query, headers=headers) as response:
+            with self._response("GET", url, query, headers=headers) as response:
                 if "etag" not in response.headers or "content-disposition" not in response.headers:
                     raise _not_ours(response)  # such as a proxy's login page, which must not be saved as the file
                 resumed = response.status_code == 206
@@ -272,11 +289,12 @@ class Client:
                 time.sleep(min(_LONGEST_PAUSE, fault.pause or 0.1 * 2**failures))
 
     @contextlib.contextmanager
-    def _response(self, method: str, url: str, **request: Any) -> Iterator[httpx.Response]:
+    def _response(self, method: str, url: str, query: Json, **request: Any) -> Iterator[httpx.Response]:
         import httpx
 
+        params = {name: value for name, value in query.items() if value is not None}
         try:
-            with self._http.stream(method, url, **request) as response:
+            with self._http.stream(method, url, params=params, **request) as response:
                 if not response.is_success:
                     error, pause = _error_of(response), response.headers.get("retry-after", "")
                     transient = response.status_code in _TRANSIENT
@@ -306,7 +324,12 @@ def _error_of(response: httpx.Response) -> errors.CkptsvcError:
         detail, code, kind = str(problem["detail"]), str(problem["code"]), str(problem.get("kind"))
     except (ValueError, KeyError, TypeError):
         return _not_ours(response)
-    return _KINDS.get(kind, _ERRORS.get(response.status_code, errors.CkptsvcError))(detail, code)
+    error_type = _KINDS.get(kind, _ERRORS.get(response.status_code, errors.CkptsvcError))
+    return error_type(detail, code, **_error_fields(problem))
+
+
+def _error_fields(problem: Json) -> Json:
+    return {name: problem.get(name) for name in ("file", "rank", "option")}
 
 
 def _not_ours(response: httpx.Response) -> errors.CkptsvcError:
@@ -328,5 +351,21 @@ def _job_id(job: str | Json) -> str:
     return job if isinstance(job, str) else str(job["id"])
 
 
-def _listed(values: Any) -> list[Any]:
-    return [values] if isinstance(values, str | os.PathLike) else list(values)
+def _with_lists(options: Json) -> Json:
+    """Each option that takes a list as a list of strings, where Python also takes one string or a mapping."""
+    return options | {
+        name: ["=".join(entry) if isinstance(entry, tuple) else entry for entry in as_tuple(value)]
+        for name, value in options.items()
+        if name in OPTIONS and OPTIONS[name].is_list
+    }
+
+
+def _export_query(**options: Any) -> Json:
+    """Checked here, because the server ignores a query parameter that it does not know."""
+    if unknown := [name for name in options if name not in QUERY_OPTIONS]:
+        raise errors.UsageError(
+            f"A download has no option {unknown[0]!r}. Choose from: {', '.join(QUERY_OPTIONS)}. A job takes the other "
+            "options of convert.",
+            option=unknown[0],
+        )
+    return _with_lists(options)

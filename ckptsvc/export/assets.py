@@ -65,6 +65,7 @@ def find_assets(store: Store, surroundings: Sequence[str], assets_from: str | No
     """Of two files with one name, that in `assets_from` wins, and then the nearer one."""
     assets = Assets()
     if assets_from is not None:
+        assets_from = store.absolute(assets_from)
         if store.is_folder(assets_from):
             _collect(store, assets_from, assets)
         if not assets.files and assets.adapter_config is None:

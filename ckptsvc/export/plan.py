@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from ..catalog import WEIGHT, Catalog, DType, Json, Parameter, Tensor
+from ..catalog import WEIGHT, Catalog, DType, Json, Parameter
 from ..errors import ExportRefused, UsageError
 from ..formats.documents import render
 from ..formats.safetensors import conventions, optimizer_json
 from ..formats.safetensors.conventions import ADAPTER, INDEX_SUFFIX, MODEL, OPTIMIZER, OPTIMIZER_JSON, SUFFIX
+from ..options import ExportOptions
 from .assets import Assets
 from .files import ExportedTensor, Output, PlannedFile
-from .options import ExportOptions
 from .selection import Selection, select
 
 
@@ -34,17 +34,17 @@ def plan_folder(catalog: Catalog, options: ExportOptions, assets: Assets) -> Pla
             select(catalog, options)  # that there is no adapter at all would be the better thing to say
         assets = assets.for_adapter()
     selection = select(catalog, options, assets.config)
-    files = assets.plan(options.dtype)
+    files = assets.plan(options.float_type)
     if options.optimizer:
         states = _states(catalog, selection)
         files.append(PlannedFile(OPTIMIZER_JSON, render(_description(catalog, selection))))
-        files += _shards(OPTIMIZER, states, options.max_shard_size, lambda _: _common_metadata(catalog))
+        files += _shards(OPTIMIZER, states, options.shard_bytes, lambda _: _common_metadata(catalog))
     metadata = partial(_model_metadata, catalog, selection, sorted(assets.files))
     weights = _weights(selection, options)
     if options.adapter:  # PEFT reads no shards
         files.append(PlannedFile.safetensors(ADAPTER + SUFFIX, weights, metadata(weights)))
     else:
-        files += _shards(MODEL, weights, options.max_shard_size, metadata)
+        files += _shards(MODEL, weights, options.shard_bytes, metadata)
     return Plan(tuple(files), selection)
 
 
@@ -101,11 +101,15 @@ def cut_rows(output: Output, rows: slice | None, name: str) -> Output:
 
 
 def _weights(selection: Selection, options: ExportOptions) -> list[ExportedTensor]:
-    def output(name: str, weight: Tensor) -> ExportedTensor:
-        return ExportedTensor(name, None, weight, options.dtype if weight.dtype.is_float else weight.dtype)
+    dtype = options.float_type
 
-    names = selection.parameters if options.tied_once else selection.order
-    return [output(name, selection.parameters[selection.aliases.get(name, name)].weight) for name in names]
+    def output(name: str, parameter: Parameter) -> ExportedTensor:
+        weight = parameter.weight
+        cast = DType.F32 if parameter.name in selection.keep_fp32 else dtype
+        return ExportedTensor(name, None, weight, cast if weight.dtype.is_float else weight.dtype)
+
+    names = selection.parameters if options.tied == "once" else selection.order
+    return [output(name, selection.parameters[selection.aliases.get(name, name)]) for name in names]
 
 
 def _states(catalog: Catalog, selection: Selection) -> list[ExportedTensor]:

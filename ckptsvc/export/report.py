@@ -6,9 +6,9 @@ from collections import Counter
 from dataclasses import dataclass
 
 from ..catalog import Catalog, DType
+from ..options import ExportOptions
 from ..wording import byte_size, counted, some
 from .assets import Assets
-from .options import ExportOptions
 from .plan import Plan
 
 
@@ -38,7 +38,7 @@ def from_16_bit(plan: Plan) -> list[str]:
 
 def conversion_notes(catalog: Catalog, plan: Plan, options: ExportOptions, assets: Assets | None) -> list[str]:
     notes = []
-    if catalog.training.precision == "bf16" and options.dtype is DType.F32:
+    if catalog.training.precision == "bf16" and options.float_type is DType.F32:
         notes.append("The run trained in bf16: --dtype bf16 gives the weights that it computed with, at half the size.")
     if options.optimizer and not any(parameter.states for parameter in plan.selection.parameters.values()):
         notes.append("The optimizer has no state tensors: it has not taken a step yet, or it keeps none.")

@@ -9,9 +9,9 @@ from typing import Any
 
 from ..catalog import Catalog, Parameter
 from ..errors import ExportRefused, UsageError
+from ..options import ExportOptions
 from ..wording import counted, some
 from .live_names import live_name_warnings
-from .options import ExportOptions
 
 
 @dataclass
@@ -19,6 +19,7 @@ class Selection:
     parameters: dict[str, Parameter] = field(default_factory=dict)  # each once, by its exported name
     aliases: dict[str, str] = field(default_factory=dict)  # further exported names, each with its first
     order: list[str] = field(default_factory=list)  # both kinds of name, in the state dict's order
+    keep_fp32: set[str] = field(default_factory=set)  # by stored name
     missing: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -54,6 +55,7 @@ def select(catalog: Catalog, options: ExportOptions, config: dict[str, Any] | No
             selection.parameters[first] = parameter
         else:
             selection.aliases[exported[name]] = first
+    selection.keep_fp32 = {p.name for name, p in catalog.parameters.items() if _matches(name, options.keep_fp32)}
     selection.order = list(exported.values())
     return selection
 
@@ -116,7 +118,7 @@ def _rename(renamed: dict[str, str], options: ExportOptions, warnings: list[str]
         renamed = {name: current.removeprefix(prefix) for name, current in renamed.items()}
         if not any(name.startswith(prefix) for name in names):
             warnings.append(f"--strip-prefix {prefix!r} begins no name.")
-    for old, new in options.rename:
+    for old, new in options.renames:
         if not any(old in name for name in renamed.values()):
             warnings.append(f"--rename {old}={new} changes no name.")
         renamed = {name: current.replace(old, new) for name, current in renamed.items()}

@@ -11,6 +11,7 @@ import threading
 from dataclasses import asdict, dataclass
 
 from ..export.cluster import require_usable
+from ..wording import FrontEnd
 from .database import Claim
 from .model import Result
 
@@ -22,6 +23,7 @@ _START = f"import sys; sys.path[:] = sys.argv[1:]; from {__package__}.worker imp
 class Conditions:
     """What holds for every attempt of one server or one batch."""
 
+    front_end: FrontEnd = "python"  # how messages spell options
     roots: tuple[str, ...] | None = None  # sources are confined to these
     scheduler: str | None = None
     fsync: bool = True
@@ -47,7 +49,7 @@ class Attempt:
     def run(self) -> Result | None:
         """None if the worker was stopped or died."""
         item = self.claim.item
-        order = asdict(self._conditions) | {"recipe": asdict(self.claim.recipe)}
+        order = asdict(self._conditions) | {"options": self.claim.options.given}
         order |= {"source": item.source, "output": item.output, "overwrite": item.overwrite}
         with self._lock:
             if self.stopped:

@@ -8,16 +8,17 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from .. import conversion
-from ..conversion import Recipe
 from ..errors import CkptsvcError, DamagedCheckpoint, NotFound, UsageError
+from ..export.assets import find_assets
 from ..export.destination import Destination
 from ..export.write import Manner
 from ..formats import Step, walk
+from ..options import ExportOptions
 from ..sorting import natural_key
 from ..storage import Store, urls
 from . import versions
 from .database import Database
-from .model import Item
+from .model import Item, Result
 
 # What a step looks like while its trainer writes it, or removes it.
 _NOT_WHOLE = (DamagedCheckpoint, NotFound)
@@ -38,13 +39,12 @@ class Finding:
 class Batch:
     root: str
     output: str
-    recipe: Recipe
+    options: ExportOptions
     overwrite: bool = False
     tag: str | None = None
     number: int | None = None
 
     def __post_init__(self) -> None:
-        self.recipe.parsed()
         if urls.resolved(self.root) == urls.resolved(self.output):
             raise UsageError(f"{self.output} is the folder with the checkpoints. Write to another, or to one below it.")
 
@@ -73,19 +73,19 @@ class Batch:
         last = next((earlier for earlier in tried if earlier.state != "failed"), None)
         ours = last is not None and urls.resolved(last.source) == urls.resolved(step.path)
         try:
-            source = versions.open_exactly(store, step.path, self.recipe)
+            source = versions.open_exactly(store, step.path, self.options)
         except CkptsvcError as error:
             return _fault("not whole" if isinstance(error, _NOT_WHOLE) else "refused", item, error)
         try:
-            assets = self.recipe.assets(store, source.surroundings)
-            version = versions.input_version(store, source, assets, self.recipe)
+            assets = find_assets(store, source.surroundings, self.options.assets_from)
+            version = versions.input_version(store, source, assets, self.options)
             if last and last.result.input_version == version and _is_intact(store, last):
                 return Finding("unchanged", last)
             if ours and last and last.state == "succeeded":
                 ours = not versions.holds_other_tensors(store, item.output, last.result.output_version)
             item = replace(item, overwrite=self.overwrite or ours)
             to = Destination(item.output, item.overwrite, one_file=False)
-            report = conversion.export(store, source, assets, self.recipe.parsed(), to, Manner(dry_run=True))
+            report = conversion.export(store, source, assets, self.options, to, Manner(dry_run=True))
         except CkptsvcError as error:
             return _fault("refused", item, error)
         result = replace(item.result, files=report.files, warnings=report.warnings)
@@ -119,7 +119,8 @@ class Watch:
         for step in steps:
             shards = [store.stamp(folder, nested=True) for folder in self._other_nodes(step)]
             try:
-                assets = sorted(self._batch.recipe.assets(store, step.surroundings(store)).files.items())
+                found = find_assets(store, step.surroundings(store), self._batch.options.assets_from)
+                assets = sorted(found.files.items())
             except CkptsvcError:
                 assets = []
             self._seen[step.path] = versions.stamp(store, step), shards, assets
@@ -131,12 +132,11 @@ class Watch:
 
     def _other_nodes(self, step: Step) -> list[str]:
         tails = (step.tag, os.path.join(os.path.basename(os.path.dirname(step.path)), step.tag))
-        return [os.path.join(folder, tail) for folder in self._batch.recipe.shard_dirs for tail in tails]
+        return [os.path.join(folder, tail) for folder in self._batch.options.shard_dirs for tail in tails]
 
 
 def _fault(verdict: Literal["not whole", "refused"], item: Item, error: CkptsvcError) -> Finding:
-    result = replace(item.result, code=error.code, message=str(error))
-    return Finding(verdict, replace(item, state="failed", result=result))
+    return Finding(verdict, replace(item, state="failed", result=Result.of(error)))
 
 
 def _is_intact(store: Store, item: Item) -> bool:

@@ -14,12 +14,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import NamedTuple, get_args
 
-from ..conversion import Recipe
 from ..errors import CkptsvcError
-from .model import UNFINISHED, Item, Job, Result, State, recipe_from, state_of
+from ..options import ExportOptions
+from .model import UNFINISHED, Item, Job, Result, State, state_of
 
 SCHEMA_VERSION = 1
-# Paths are blobs, since a file's name need not be Unicode.
+# Paths are blobs, because a file name need not be Unicode. `recipe` is the job's ExportOptions, as JSON.
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE jobs (
@@ -59,7 +59,7 @@ class Idempotency(NamedTuple):
 
 class Claim(NamedTuple):
     job_id: str
-    recipe: Recipe
+    options: ExportOptions
     item: Item
 
 
@@ -83,12 +83,14 @@ class Database:
         with self._write_lock, self._read_lock:
             self._resources.close()
 
-    def add(self, id: str, recipe: Recipe, folder: str, items: Sequence[Item], idempotency: Idempotency | None) -> None:
+    def add(
+        self, id: str, options: ExportOptions, folder: str, items: Sequence[Item], idempotency: Idempotency | None
+    ) -> None:
         with self._writing() as sql:
             sql.execute(
                 "INSERT INTO jobs (id, state, recipe, folder, created_at, idempotency_key, request_digest) "
                 "VALUES (?, 'queued', ?, ?, ?, ?, ?)",
-                (id, json.dumps(asdict(recipe)), os.fsencode(folder), time.time(), *(idempotency or (None, None))),
+                (id, json.dumps(asdict(options)), os.fsencode(folder), time.time(), *(idempotency or (None, None))),
             )
             sql.executemany(
                 "INSERT INTO items (job, key, name, source, output, overwrite) VALUES (?, ?, ?, ?, ?, ?)",
@@ -169,9 +171,9 @@ class Database:
             if (row := sql.execute(f"SELECT * FROM jobs WHERE {condition} LIMIT 1", (value,)).fetchone()) is None:
                 return None
             items = sql.execute("SELECT * FROM items WHERE job = ? ORDER BY rowid", (row["id"],)).fetchall()
-        recipe, folder = recipe_from(json.loads(row["recipe"])), os.fsdecode(row["folder"])
+        options, folder = ExportOptions(**json.loads(row["recipe"])), os.fsdecode(row["folder"])
         times = row["created_at"], row["finished_at"]
-        return Job(row["id"], row["number"], row["state"], recipe, folder, *times, list(map(_item, items)))
+        return Job(row["id"], row["number"], row["state"], options, folder, *times, list(map(_item, items)))
 
     def _own(self, descriptor: int) -> None:
         for _ in range(10):  # an owner that was killed just now may take a moment to go
@@ -244,7 +246,7 @@ def _try_lock(descriptor: int) -> bool:
 
 
 def _claim(row: sqlite3.Row) -> Claim:
-    return Claim(row["job"], recipe_from(json.loads(row["recipe"])), _item(row))
+    return Claim(row["job"], ExportOptions(**json.loads(row["recipe"])), _item(row))
 
 
 def _item(row: sqlite3.Row) -> Item:

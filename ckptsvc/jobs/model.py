@@ -6,7 +6,9 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from ..conversion import Recipe
+from ..descriptions import error_fields
+from ..errors import CkptsvcError
+from ..options import ExportOptions
 
 State = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 UNFINISHED: tuple[State, ...] = ("queued", "running")
@@ -18,10 +20,21 @@ class Result:
 
     files: dict[str, int] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
-    input_version: str = ""  # of the source, its assets and the recipe
+    input_version: str = ""  # of the source, its assets and the options
     output_version: str = ""
     code: str | None = None
     message: str = ""
+    file: str | None = None
+    rank: int | None = None
+    option: str | None = None
+
+    @classmethod
+    def of(cls, error: CkptsvcError) -> Result:
+        return cls(message=str(error), **error_fields(error))
+
+    @property
+    def error_fields(self) -> dict[str, Any]:
+        return {"code": self.code, "file": self.file, "rank": self.rank, "option": self.option}
 
 
 @dataclass(frozen=True)
@@ -43,7 +56,7 @@ class Job:
     id: str
     number: int  # rises with each job
     state: State
-    recipe: Recipe
+    options: ExportOptions
     folder: str
     created_at: float
     finished_at: float | None
@@ -55,9 +68,3 @@ def state_of(items: Collection[State]) -> State:
     if any(state in items for state in UNFINISHED):
         return "queued" if set(items) == {"queued"} else "running"
     return "cancelled" if "cancelled" in items else "failed" if "failed" in items else "succeeded"
-
-
-def recipe_from(values: dict[str, Any]) -> Recipe:
-    """From JSON, which has lists for tuples."""
-    fields: dict[str, Any] = {key: tuple(value) if isinstance(value, list) else value for key, value in values.items()}
-    return Recipe(**fields)

@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from ..conversion import Recipe
 from ..errors import CkptsvcError, NotFound
+from ..options import ExportOptions
 from .attempt import Attempt, Conditions
 from .database import Claim, Database, Idempotency
 from .model import UNFINISHED, Item, Job, Result, State
@@ -63,10 +63,15 @@ class Runner:
             thread.join()
 
     def submit(
-        self, id: str, recipe: Recipe, folder: str, items: Sequence[Item], idempotency: Idempotency | None = None
+        self,
+        id: str,
+        options: ExportOptions,
+        folder: str,
+        items: Sequence[Item],
+        idempotency: Idempotency | None = None,
     ) -> None:
         with self._changed:
-            self._database.add(id, recipe, folder, items, idempotency)
+            self._database.add(id, options, folder, items, idempotency)
             self._changed.notify_all()
 
     def cancel(self, id: str) -> None:

@@ -6,26 +6,26 @@ import contextlib
 import hashlib
 import os
 from collections.abc import Iterable
-from dataclasses import asdict
 
-from ..conversion import Recipe
+from ..checkpoint import read_options
 from ..errors import NotFound
 from ..export.assets import Assets
-from ..formats import ReadOptions, Source, Step, dcp, open_step
+from ..formats import Source, Step, dcp, open_step
 from ..formats.dcp.folders import halves
 from ..formats.safetensors.conventions import ADAPTER, EXPORT_VERSION, MODEL, OPTIMIZER, stem_of
 from ..formats.safetensors.reader import stems_in
 from ..formats.steps import format_of
+from ..options import ExportOptions
 from ..storage import Store
 
 
-def open_exactly(store: Store, path: str, recipe: Recipe) -> Source:
+def open_exactly(store: Store, path: str, options: ExportOptions) -> Source:
     """The step at `path` itself. `open_source` would prefer the steps that a Trainer keeps below its final model."""
     listing = store.listing(path) if store.is_folder(path) else None
     format = format_of(listing.files) if listing else None
     if not (format or stems_in(listing) if listing else store.exists(path)):
         raise NotFound(f"{path} no longer holds a checkpoint. Its trainer may have pruned it.", "checkpoint_not_found")
-    return open_step(store, Step(path, format), options=ReadOptions(recipe.shard_dirs, recipe.tp_rules))
+    return open_step(store, Step(path, format), options=read_options(options))
 
 
 def stamp(store: Store, step: Step) -> tuple[int, ...]:
@@ -37,10 +37,9 @@ def stamp(store: Store, step: Step) -> tuple[int, ...]:
     return tuple(store.stamp(folder, nested=step.format is not None) for folder in folders)
 
 
-def input_version(store: Store, source: Source, assets: Assets, recipe: Recipe) -> str:
-    chosen = {name: value for name, value in asdict(recipe).items() if value != getattr(Recipe, name)}
-    rules = recipe.tp_rules and store.file(recipe.tp_rules)
-    return _digest((EXPORT_VERSION, source.catalog.version, sorted(assets.files.items()), rules, chosen))
+def input_version(store: Store, source: Source, assets: Assets, options: ExportOptions) -> str:
+    rules = options.tp_rules and store.file(options.tp_rules)
+    return _digest((EXPORT_VERSION, source.catalog.version, sorted(assets.files.items()), rules, options.given))
 
 
 def output_version(store: Store, folder: str, names: Iterable[str]) -> str:

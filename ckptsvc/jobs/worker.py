@@ -18,12 +18,15 @@ from typing import Any
 
 from .. import conversion
 from ..errors import CkptsvcError
+from ..export.assets import find_assets
 from ..export.destination import Destination
 from ..export.work import Progress
 from ..export.write import Manner
+from ..options import ExportOptions
 from ..storage import Store
+from ..wording import front_end
 from . import versions
-from .model import Result, recipe_from
+from .model import Result
 
 _REPORT_SECONDS = 0.05
 _PATIENCE_SECONDS = 1
@@ -46,10 +49,12 @@ def main() -> None:
             next_report = time.monotonic() + _REPORT_SECONDS
             _tell({"progress": [done, total]})
 
+    order = json.loads(line)
     try:
-        result = _convert(json.loads(line), progress)
+        with front_end(order["front_end"]):
+            result = _convert(order, progress)
     except CkptsvcError as error:
-        result = Result(code=error.code, message=str(error))
+        result = Result.of(error)
     _see_it_through()
     _tell({"result": asdict(result)})
 
@@ -61,15 +66,15 @@ def _see_it_through() -> None:
 
 def _convert(order: dict[str, Any], progress: Progress) -> Result:
     os.nice(order["niceness"])
-    store, recipe = Store(order["roots"]), recipe_from(order["recipe"])
-    source = versions.open_exactly(store, order["source"], recipe)
-    assets = recipe.assets(store, source.surroundings)
-    read = versions.input_version(store, source, assets, recipe)
+    store, options = Store(order["roots"]), ExportOptions(**order["options"])
+    source = versions.open_exactly(store, order["source"], options)
+    assets = find_assets(store, source.surroundings, options.assets_from)
+    read = versions.input_version(store, source, assets, options)
     to = Destination(order["output"], order["overwrite"], one_file=False, contested=True)
     manner = Manner(
         fsync=order["fsync"], scheduler=order["scheduler"], progress=progress, before_commit=_see_it_through
     )
-    report = conversion.export(store, source, assets, recipe.parsed(), to, manner)
+    report = conversion.export(store, source, assets, options, to, manner)
     return Result(report.files, report.warnings, read, versions.output_version(Store(), to.path, report.files))
 
 

@@ -8,9 +8,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from ..checkpoint import PathLike, as_path, as_paths
+from ..checkpoint import read_options
 from ..errors import UsageError
-from ..formats import ReadOptions, open_source
+from ..formats import open_source
+from ..options import ExportOptions, PathLike, as_path
 from ..storage import Store, urls
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ def reshard(
     tag: str | None = None,
     step: int | None = None,
     shard_dirs: Iterable[PathLike] = (),
+    key: str | None = None,
     fsync: bool = True,
     progress: Progress | None = None,
 ) -> Resharded:
@@ -44,6 +46,6 @@ def reshard(
         raise UsageError(f"{folder} is not a local path. Give the folder to write, which DeepSpeed will load from.")
     store = Store()
     given = None if ds_config is None else read_settings(store, as_path(ds_config), "--ds-config")
-    opened = open_source(store, as_path(source), tag, step, ReadOptions(tuple(as_paths(shard_dirs))))
+    opened = open_source(store, as_path(source), tag, step, read_options(ExportOptions.of(locals())))
     target = plan_target(opened.catalog, world_size, stage, given)
     return write_resharded(store, opened, target, urls.absolute(folder), fsync, progress)

@@ -25,6 +25,7 @@ from .analysis_cache import ByContent, Measured, new_results
 from .analysis_runs import Run, Runs
 from .analysis_scans import Lanes, require_client
 from .analysis_schemas import DIFF, SERIES, STATS, RunItem
+from .options import Key
 from .paging import Pages, Paging
 from .problems import RESPONSES
 from .registry import Entry, Registry, listing_order
@@ -50,63 +51,69 @@ def routes(registry: Registry) -> APIRouter:
     store, runs, lanes, results = registry.store, Runs(registry), Lanes(), new_results()
     by_content = ByContent(store)
 
-    def version(id: str) -> object:
-        return runs.version(registry.entry(id).step)
+    def version(id: str, key: str | None) -> object:
+        return runs.version(registry.entry(id).step), key
 
-    def stats_of(step: RunStep, selection: Selection) -> Measured:
-        key = runs.version(step.step), selection
-        measured: Measured = results.get(key, None, lambda: by_content.measure(step.open(), selection))
+    def stats_of(step: RunStep, key: str | None, selection: Selection) -> Measured:
+        cache_key = (runs.version(step.step), key), selection
+        measured: Measured = results.get(cache_key, None, lambda: by_content.measure(step.open(), selection))
         return measured
 
-    def size_of(entries: Sequence[Entry]) -> int:
-        summaries = map(registry.health, entries)
+    def size_of(entries: Sequence[Entry], key: str | None) -> int:
+        summaries = (registry.health(entry, key) for entry in entries)
         return 1 + sum(summary.size for summary in summaries if not isinstance(summary, CkptsvcError))
 
     async def scan(request: Request, plan: Callable[[], _Plan]) -> Response:
         """`plan` reads only metadata."""
         return await lanes.answer(request, *await to_thread.run_sync(plan))
 
-    def plan_stats(id: str, selection: Selection, order: str, paging: Paging) -> _Plan:
-        size = 0 if (version(id), selection) in results else _size(registry.source(id), selection)
-        step = runs.step(registry.entry(id))
-        return size, lambda: STATS.page(stats_of(step, selection).in_order(order), paging)
+    def plan_stats(id: str, key: str | None, selection: Selection, order: str, paging: Paging) -> _Plan:
+        size = 0 if (version(id, key), selection) in results else _size(registry.source(id, key), selection)
+        step = runs.step(registry.entry(id), key)
+        return size, lambda: STATS.page(stats_of(step, key, selection).in_order(order), paging)
 
     @router.get("/checkpoints/{id}/verify", response_model=Verification)
-    async def verify_checkpoint(request: Request, id: Segment) -> Response:
+    async def verify_checkpoint(request: Request, id: Segment, key: Key = None) -> Response:
         """Check every checksum and value, afresh on each request. A faulty step is an answer, and no error."""
 
         def plan() -> _Plan:
             entry = registry.entry(id)
-            return size_of([entry]), partial(verify_step, runs.step(entry), partial(verify_source, store), "as given")
+            return size_of([entry], key), partial(
+                verify_step, runs.step(entry, key), partial(verify_source, store), "as given"
+            )
 
         return await scan(request, plan)
 
     @router.get("/checkpoints/{id}/stats", response_model=STATS.model)
     async def get_stats(
-        request: Request, id: Segment, selection: Chosen, paging: Pages, sort: Order = "outlier"
+        request: Request, id: Segment, selection: Chosen, paging: Pages, sort: Order = "outlier", key: Key = None
     ) -> Response:
         """Statistics of each weight and optimizer state. They are kept for as long as the content stays."""
-        return await scan(request, partial(plan_stats, id, selection, sort, paging))
+        return await scan(request, partial(plan_stats, id, key, selection, sort, paging))
 
     @router.get("/checkpoints/{id}/parameters/{name}/stats", response_model=STATS.model)
-    async def get_parameter_stats(request: Request, id: Segment, name: Segment, states: States) -> Response:
+    async def get_parameter_stats(
+        request: Request, id: Segment, name: Segment, states: States, key: Key = None
+    ) -> Response:
         """Statistics of one parameter's weight and states, for which nothing else is read."""
 
         def plan() -> _Plan:
-            registry.source(id).catalog.parameter(name)
-            return plan_stats(id, Selection.of(name, states), "model", Paging())
+            registry.source(id, key).catalog.parameter(name)
+            return plan_stats(id, key, Selection.of(name, states), "model", Paging())
 
         return await scan(request, plan)
 
     @router.get("/checkpoints/{id}/parameters/{name}/heatmap", response_model=HeatMap)
-    async def get_heat_map(request: Request, id: Segment, name: Segment, state: str = WEIGHT) -> Response:
+    async def get_heat_map(
+        request: Request, id: Segment, name: Segment, state: str = WEIGHT, key: Key = None
+    ) -> Response:
         """The tensor's magnitudes on a grid of at most 64 by 128 cells."""
 
         def plan() -> _Plan:
-            key, source = (version(id), name, state), registry.source(id)
+            cache_key, source = (version(id, key), name, state), registry.source(id, key)
             tensor = source.catalog.tensor(name, state)
-            work = partial(results.get, key, None, partial(heat_map, store, source.catalog, tensor))
-            return 0 if key in results else tensor.numel * tensor.dtype.size, work
+            work = partial(results.get, cache_key, None, partial(heat_map, store, source.catalog, tensor))
+            return 0 if cache_key in results else tensor.numel * tensor.dtype.size, work
 
         return await scan(request, plan)
 
@@ -119,17 +126,21 @@ def routes(registry: Registry) -> APIRouter:
         paging: Pages,
         atol: float = 0,
         rtol: float = 0,
+        key: Key = None,
+        key_a: Annotated[str | None, Query(description="As `key`, for the first checkpoint only.")] = None,
+        key_b: Annotated[str | None, Query(description="As `key`, for the other checkpoint only.")] = None,
     ) -> Response:
         """Compare two steps. Values agree if |a - b| <= atol + rtol * |b|, or if both are NaN."""
         tolerance = Tolerance(atol, rtol)
+        a, b = (id, key_a or key), (other, key_b or key)
 
         def make() -> Diff:
-            return compare(store, registry.source(id), registry.source(other), selection, tolerance)
+            return compare(store, registry.source(*a), registry.source(*b), selection, tolerance)
 
         def plan() -> _Plan:
-            key = version(id), version(other), selection, tolerance
-            size = 0 if key in results else 2 * _size(registry.source(id), selection)
-            return size, lambda: DIFF.page(results.get(key, None, make), paging)
+            cache_key = version(*a), version(*b), selection, tolerance
+            size = 0 if cache_key in results else 2 * _size(registry.source(*a), selection)
+            return size, lambda: DIFF.page(results.get(cache_key, None, make), paging)
 
         return await scan(request, plan)
 
@@ -141,7 +152,7 @@ def routes(registry: Registry) -> APIRouter:
         return Page(items=items, next_page_token=token)
 
     @router.get("/runs/{id}/verify", response_model=RunVerification)
-    async def verify_run(request: Request, id: Segment) -> Response:
+    async def verify_run(request: Request, id: Segment, key: Key = None) -> Response:
         """Verify every step, and name the last intact one."""
 
         def verify(source: Source) -> Verification:
@@ -150,7 +161,7 @@ def routes(registry: Registry) -> APIRouter:
 
         def plan() -> _Plan:
             run = runs.get(id)
-            return size_of(run.entries), lambda: verify_steps(store, run.path, runs.steps(run), verify)
+            return size_of(run.entries, key), lambda: verify_steps(store, run.path, runs.steps(run, key), verify)
 
         return await scan(request, plan)
 
@@ -162,24 +173,25 @@ def routes(registry: Registry) -> APIRouter:
         paging: Pages,
         steps: Annotated[str, Query(description="FIRST:LAST, both included. Either may be left out.")] = ":",
         jump: Annotated[float, Query(description="The factor to flag in a weight; for a state, twice it.")] = JUMP,
+        key: Key = None,
     ) -> Response:
         """Follow tensors across the steps, and flag their jumps."""
         wanted = StepRange.parse(steps)
 
         def measure(step: RunStep) -> Stats:
             require_client(request)
-            return stats_of(step, selection).stats
+            return stats_of(step, key, selection).stats
 
         def work(run: Run) -> object:
-            key = tuple(runs.version(entry.step) for entry in run.entries), selection, wanted, jump
-            make = partial(follow, run.path, runs.steps(run), wanted, jump, measure)
+            cache_key = tuple(runs.version(entry.step) for entry in run.entries), key, selection, wanted, jump
+            make = partial(follow, run.path, runs.steps(run, key), wanted, jump, measure)
             # A first page is always made anew, since a step that was skipped may be readable again.
-            return SERIES.page(results.get(key, None, make) if paging.page_token else make(), paging)
+            return SERIES.page(results.get(cache_key, None, make) if paging.page_token else make(), paging)
 
         def plan() -> _Plan:
             run = runs.get(id)
             one_name = len(selection.include) == 1 and not set(selection.include[0]) & set("*?[")
-            return 1 if one_name else size_of(run.entries), partial(work, run)
+            return 1 if one_name else size_of(run.entries, key), partial(work, run)
 
         return await scan(request, plan)
 

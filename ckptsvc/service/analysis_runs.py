@@ -44,12 +44,13 @@ class Runs:
             raise NotFound(f"No run has the id {id!r}. GET /v1/runs lists them.", "run_not_found")
         return run
 
-    def step(self, entry: Entry) -> RunStep:
-        return RunStep.of(self._registry.store, entry.step, partial(self._registry.source, entry.id))
+    def step(self, entry: Entry, key: str | None) -> RunStep:
+        return RunStep.of(self._registry.store, entry.step, partial(self._registry.source, entry.id, key))
 
-    def steps(self, run: Run) -> list[RunStep]:
+    def steps(self, run: Run, key: str | None) -> list[RunStep]:
         """Oldest first."""
-        return sorted(map(self.step, run.entries), key=lambda step: -1 if step.number is None else step.number)
+        steps = [self.step(entry, key) for entry in run.entries]
+        return sorted(steps, key=lambda step: -1 if step.number is None else step.number)
 
     def version(self, step: Step) -> Hashable:
         """Changes with any write to one of the step's files, and needs none to be opened."""

@@ -71,6 +71,7 @@ def create_app(settings: Settings) -> FastAPI:
     app.add_middleware(gate.guard)
     app.add_middleware(monitor.observe)
     app.add_middleware(routing.match_on_raw_path)
+    app.add_middleware(routing.with_http_wording)
     problems.install(app)
     app.include_router(checkpoints.routes(registry, exports, downloads))
     app.include_router(analysis.routes(registry))

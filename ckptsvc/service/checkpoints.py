@@ -1,17 +1,19 @@
 """The routes under /v1/checkpoints."""
 
+import copy
 from dataclasses import asdict
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Depends, Query, Request, Response
+from fastapi import APIRouter, Query, Request, Response
 
 from .. import descriptions
-from ..errors import AccessDenied, CkptsvcError, Unsupported
-from ..export.options import ExportOptions, parse_dtype, parse_rows
+from ..errors import AccessDenied, CkptsvcError, NotFound, Unsupported, UsageError
 from ..export.plan import plan_state
+from ..options import parse_dtype, parse_rows
 from ..reading import UnreadBytes
 from .downloads import Downloads, Offer, get_and_head
 from .exports import Exports
+from .options import ExportQuery, Key
 from .paging import Pages, token_after
 from .problems import RESPONSES
 from .registry import Entry, Registry, listing_order
@@ -21,16 +23,6 @@ from .schemas import CheckpointDetail, CheckpointItem, Fault, FileItem, Health, 
 FloatType = Literal["fp32", "bf16", "fp16"]
 
 _INCOMPLETE = ("shard_missing", "file_empty", "file_cut", "checkpoint_changed")
-
-
-def _export_options(
-    dtype: Annotated[FloatType, Query(description="The type of float weights.")] = "fp32",
-    allow_missing: Annotated[bool, Query(description="Serve a model even if the trainer left weights out.")] = False,
-) -> ExportOptions:
-    return ExportOptions(dtype=parse_dtype(dtype), allow_missing=allow_missing)
-
-
-Options = Annotated[ExportOptions, Depends(_export_options)]
 
 
 def routes(registry: Registry, exports: Exports, downloads: Downloads) -> APIRouter:
@@ -47,23 +39,26 @@ def routes(registry: Registry, exports: Exports, downloads: Downloads) -> APIRou
         return Page(items=items, next_page_token=token)
 
     @router.get("/{id}")
-    def get_checkpoint(id: Segment) -> CheckpointDetail:
+    def get_checkpoint(id: Segment, key: Key = None) -> CheckpointDetail:
         """One step's summary. For a step that does not open, `health` and `problem` say why."""
         entry = registry.entry(id)
-        return CheckpointDetail(**_describe(entry, registry.health(entry)))
+        found = registry.health(entry, key)
+        if key is not None and isinstance(found, NotFound | UsageError):  # the request is wrong, and not the checkpoint
+            raise copy.copy(found)
+        return CheckpointDetail(**_describe(entry, found))
 
     @router.get("/{id}/parameters")
-    def list_parameters(id: Segment, paging: Pages) -> Page[descriptions.ParameterRow]:
+    def list_parameters(id: Segment, paging: Pages, key: Key = None) -> Page[descriptions.ParameterRow]:
         """Every name of the model's state dict, in its order."""
-        catalog = registry.source(id).catalog
+        catalog = registry.source(id, key).catalog
         names = list(catalog.parameters)
         numbers, token = paging.cut(range(len(names)), lambda number: [f"{number:09}"], default_size=1000)
         return Page(items=[descriptions.parameter_row(catalog, names[at]) for at in numbers], next_page_token=token)
 
     @router.get("/{id}/parameters/{name}")
-    def get_parameter(id: Segment, name: Segment) -> descriptions.ParameterDetail:
+    def get_parameter(id: Segment, name: Segment, key: Key = None) -> descriptions.ParameterDetail:
         """One parameter, with the fragment map of its weight and of each optimizer state."""
-        return descriptions.parameter_detail(registry.source(id).catalog, name)
+        return descriptions.parameter_detail(registry.source(id, key).catalog, name)
 
     @get_and_head(router, "/{id}/parameters/{name}/state")
     def get_state(
@@ -75,26 +70,31 @@ def routes(registry: Registry, exports: Exports, downloads: Downloads) -> APIRou
         dtype: Annotated[
             FloatType | None, Query(description="The type of the weight; states are never narrowed.")
         ] = None,
+        key: Key = None,
     ) -> Response:
         """A safetensors file with `weight` and each optimizer state, and the step and hyperparameters as metadata."""
-        catalog = registry.source(id).catalog
+        catalog = registry.source(id, key).catalog
         wanted = [state.strip() for listed in states for state in listed.split(",") if state.strip()]
         cut = None if rows is None else parse_rows(rows)
         cast = None if dtype is None else parse_dtype(dtype)
         plan = plan_state(catalog, name, f"{name}.safetensors", wanted, cut, cast)
-        return downloads.respond(request, Offer.of(registry.store, catalog, plan.files[0], UnreadBytes.SKIP))
+        return downloads.respond(request, Offer.of(registry.store, catalog, plan.files[0], key, UnreadBytes.SKIP))
 
     @router.get("/{id}/files")
-    def list_files(id: Segment, options: Options, paging: Pages) -> Page[FileItem]:
+    def list_files(id: Segment, options: ExportQuery, paging: Pages) -> Page[FileItem]:
         """The files that `ckptsvc convert --optimizer` would write."""
-        planned = [offer.file for offer in exports.files(registry.source(id), options)]
+        planned = [
+            offer.file for offer in exports.files(registry.source(id, options.key, options.allow_missing), options)
+        ]
         files, token = paging.cut(planned, lambda file: [file.name], default_size=1000)
         return Page(items=[FileItem(name=file.name, size=file.size) for file in files], next_page_token=token)
 
     @get_and_head(router, "/{id}/files/{file:path}")
-    def get_file(request: Request, id: Segment, file: Segment, options: Options) -> Response:
+    def get_file(request: Request, id: Segment, file: Segment, options: ExportQuery) -> Response:
         """One of those files, assembled on the fly with the very bytes that `convert` writes."""
-        return downloads.respond(request, exports.file(registry.source(id), options, file))
+        return downloads.respond(
+            request, exports.file(registry.source(id, options.key, options.allow_missing), options, file)
+        )
 
     return router
 
@@ -103,7 +103,7 @@ def _describe(entry: Entry, found: descriptions.Summary | CkptsvcError) -> dict[
     about = {"id": entry.id, "name": entry.name, "path": entry.step.path.encode(errors="replace").decode()}
     if not isinstance(found, CkptsvcError):
         return asdict(found) | about | {"health": "ok"}
-    fault = Fault(code=found.code, detail=str(found).encode(errors="replace").decode())
+    fault = Fault(detail=str(found), **descriptions.error_fields(found))
     return about | {"health": _health(found), "problem": fault, "step": next(iter(entry.step.named_numbers), None)}
 
 

@@ -65,10 +65,12 @@ class Offer:
     gaps: UnreadBytes = UnreadBytes.SKIP
 
     @classmethod
-    def of(cls, store: Store, catalog: Catalog, file: PlannedFile, gaps: UnreadBytes | None = None) -> Offer:
+    def of(
+        cls, store: Store, catalog: Catalog, file: PlannedFile, key: str | None, gaps: UnreadBytes | None = None
+    ) -> Offer:
         # One storage holds a rank's share of every numbered shard, so each would read the whole model to check itself.
         gaps = gaps or (UnreadBytes.READ_IF_CHEAP if shard_count(file.name) else UnreadBytes.READ)
-        return cls(store, file, catalog.version, catalog.checksums, gaps)
+        return cls(store, file, catalog.version + (key or ""), catalog.checksums, gaps)
 
     @cached_property
     def etag(self) -> str:

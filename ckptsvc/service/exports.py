@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from ..errors import NotFound
 from ..export.assets import find_assets
-from ..export.options import ExportOptions
 from ..export.plan import plan_folder
 from ..formats import Source
 from ..formats.safetensors.conventions import MODEL, OPTIMIZER, OPTIMIZER_JSON, SUFFIX, stem_of
+from ..options import ExportOptions
 from ..storage import Store
 from ..wording import some
 from .downloads import Offer
@@ -17,7 +17,7 @@ from .recent import Recent
 
 _TENSORS_KEPT = 200_000  # in all plans, at under 1 kB each
 _PLANS_KEPT = 32
-_NEVER_SHARDED = 1 << 62
+_NEVER_SHARDED = 1 << 59
 
 
 class Exports:
@@ -48,7 +48,7 @@ class Exports:
 
         def offers() -> dict[str, Offer]:
             files = sorted(plan_folder(catalog, options, assets).files, key=lambda file: file.name)
-            return {file.name: Offer.of(self._store, catalog, file) for file in files}
+            return {file.name: Offer.of(self._store, catalog, file, options.key) for file in files}
 
         return self._plans.get((catalog.path, options), (catalog.version, *assets.files.values()), offers)
 

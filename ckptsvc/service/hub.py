@@ -12,18 +12,17 @@ from urllib.parse import quote
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import RedirectResponse
 
-from ..catalog import DType
 from ..errors import NotFound
-from ..export.options import DEFAULT_SHARD_SIZE, FLOAT_TYPES, ExportOptions
 from ..formats import Source
+from ..options import DEFAULT_SHARD_SIZE, FLOAT_TYPES, ExportOptions
 from .downloads import Downloads, Offer, get_and_head
 from .exports import Exports
 from .problems import RESPONSES, problem
 from .registry import Registry
 from .routing import Segment
 
-_BRANCHES = {"main": FLOAT_TYPES["fp32"], **FLOAT_TYPES}
-_FIRST_DIGITS = {DType.F32: "3", DType.BF16: "b", DType.F16: "f"}  # of a commit, which so tells what to plan
+_BRANCHES = {"main": "fp32", **{name: name for name in FLOAT_TYPES}}
+_FIRST_DIGITS = {"fp32": "3", "bf16": "b", "fp16": "f"}  # of a commit, which so tells what to plan
 _SHARD_SIZE = DEFAULT_SHARD_SIZE
 
 
@@ -51,7 +50,7 @@ class _Repositories:
             "revision_not_found",
         )
 
-    def _head_of(self, id: str, source: Source, dtype: DType) -> _Snapshot:
+    def _head_of(self, id: str, source: Source, dtype: str) -> _Snapshot:
         files = self._exports.plan(source, ExportOptions(dtype=dtype, max_shard_size=_SHARD_SIZE))
         contents = [id, *((name, offer.etag) for name, offer in files.items())]
         return _Snapshot(_FIRST_DIGITS[dtype] + hashlib.sha256(ascii(contents).encode()).hexdigest()[:39], files)

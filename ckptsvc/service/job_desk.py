@@ -11,14 +11,16 @@ from collections.abc import Callable
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from ..conversion import Recipe, output_path
+from ..conversion import output_path
 from ..errors import AccessDenied, CkptsvcError, DamagedCheckpoint, ExportRefused, NotFound, OutputError, UsageError
+from ..export.assets import find_assets
 from ..export.files import PlannedFile
 from ..jobs.attempt import Conditions
 from ..jobs.database import Database, Idempotency, default_folder
-from ..jobs.model import UNFINISHED, Item, recipe_from
+from ..jobs.model import UNFINISHED, Item
 from ..jobs.outputs import OutputRoot
 from ..jobs.runner import Runner
+from ..options import ExportOptions
 from ..storage import Store, urls
 from ..wording import some
 from .downloads import Offer
@@ -51,7 +53,7 @@ class JobDesk:
         self._registry = registry
         self._most_jobs = settings.max_jobs
         self._admitting = threading.Lock()
-        conditions = Conditions(registry.store.roots, settings.scheduler, niceness=_NICENESS)
+        conditions = Conditions("http", registry.store.roots, settings.scheduler, niceness=_NICENESS)
         self.database = _open_database(settings.data_dir, registry.store)
         self.outputs = OutputRoot(output_path(settings.output_root or os.path.join(self.database.folder, "outputs")))
         self.runner = Runner(
@@ -78,11 +80,11 @@ class JobDesk:
                 return earlier[0]
             if len(self.database.unfinished()) >= self._most_jobs:
                 raise QueueFull(f"{self._most_jobs:,} jobs are unfinished, which is the limit. Try again later.")
-            recipe, entries = self._recipe(request), self._entries(request)
+            options, entries = self._options(request), self._entries(request)
             id = uuid.uuid4().hex
             folder = os.path.join(self.outputs.path, id)
             items = [Item(entry.id, entry.name, entry.step.path, os.path.join(folder, entry.id)) for entry in entries]
-            self.runner.submit(id, recipe, folder, items, idempotency)
+            self.runner.submit(id, options, folder, items, idempotency)
         return id
 
     def delete(self, id: str) -> None:
@@ -107,16 +109,15 @@ class JobDesk:
             raise DamagedCheckpoint(f"{file} has changed since the job wrote it. Submit it again.", "output_changed")
         return Offer(self.outputs.store, PlannedFile.copy(name, file))
 
-    def _recipe(self, request: JobRequest) -> Recipe:
-        recipe, store = recipe_from(request.options.model_dump()), self._registry.store
-        recipe.parsed()
-        for path in recipe.paths:  # the worker is confined too, in case a link changes meanwhile
+    def _options(self, request: JobRequest) -> ExportOptions:
+        options, store = ExportOptions(**request.options.model_dump()), self._registry.store
+        for path in options.paths:  # the worker is confined too, in case a link changes meanwhile
             if not (os.path.isabs(path) or urls.is_url(path)) or not store.allows(path):
                 raise AccessDenied(f"{path!r} is not an absolute path under the served roots.", "outside_roots")
             if not store.exists(path):
                 raise UsageError(f"{path} does not exist. Check the path.")
-        recipe.assets(store, [])
-        return recipe.with_absolute_paths()
+        find_assets(store, [], options.assets_from)
+        return options.with_absolute_paths()
 
     def _entries(self, request: JobRequest) -> list[Entry]:
         if request.pattern is not None or not all(map(self._registry.knows, request.checkpoints)):

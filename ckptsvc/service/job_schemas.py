@@ -4,35 +4,20 @@ from __future__ import annotations
 
 import dataclasses
 from datetime import datetime, timezone
-from typing import TYPE_CHECKING, Annotated, Any, get_type_hints
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, create_model
+from pydantic import BaseModel, Field
 
-from ..conversion import Recipe
 from ..jobs import model
 from ..jobs.model import State
+from .options import JobOptions, StrictModel
 from .schemas import Fault, FileItem
 
 MOST_ITEMS = 10_000
 
 
-class _Closed(BaseModel):
-    model_config = ConfigDict(extra="forbid")  # a misspelt option must not be an export without it
-
-
-if TYPE_CHECKING:
-    JobOptions = _Closed
-else:
-    JobOptions = create_model(
-        "JobOptions",
-        __base__=_Closed,
-        __doc__="The options of `ckptsvc convert`. Paths are absolute, and lie under the served roots.",
-        **{name: (kind, getattr(Recipe, name)) for name, kind in get_type_hints(Recipe).items()},
-    )
-
-
-class JobRequest(_Closed):
-    checkpoints: Annotated[list[str], Field(max_length=MOST_ITEMS, description="Ids.")] = []
+class JobRequest(StrictModel):
+    checkpoints: list[str] = Field([], max_length=MOST_ITEMS, description="Ids.")
     pattern: Annotated[
         str | None, Field(max_length=1000, description="Also every checkpoint whose name or id matches this glob.")
     ] = None
@@ -64,7 +49,7 @@ class JobItem(BaseModel):
             output=_text(item.output),
             files=[FileItem(name=_text(name), size=size) for name, size in sorted(result.files.items())],
             warnings=list(map(_text, result.warnings)),
-            problem=Fault(code=result.code, detail=_text(result.message)) if result.code else None,
+            problem=Fault(detail=_text(result.message), **result.error_fields) if result.code else None,
         )
 
 
@@ -83,7 +68,7 @@ class Job(BaseModel):
         return cls(
             id=job.id,
             state=job.state,
-            options=dataclasses.asdict(job.recipe),
+            options=dataclasses.asdict(job.options),
             created_at=datetime.fromtimestamp(job.created_at, timezone.utc),
             finished_at=None if job.finished_at is None else datetime.fromtimestamp(job.finished_at, timezone.utc),
             bytes_done=sum(item.bytes_done for item in job.items),

@@ -11,6 +11,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from .. import errors
+from ..descriptions import error_fields
 from .routing import allowed_methods
 from .schemas import Problem
 
@@ -58,6 +59,7 @@ def problem(
     detail: str,
     headers: Mapping[str, str] | None = None,
     kind: str | None = None,
+    **fields: Any,
 ) -> Response:
     detail = detail.encode(errors="replace").decode()  # a path may not be valid Unicode
     headers = dict(headers or {})
@@ -73,6 +75,7 @@ def problem(
         instance=request.scope["path"],
         code=code,
         kind=kind,
+        **fields,
     )
     return Response(body.model_dump_json(), status, headers, MEDIA_TYPE)
 
@@ -102,7 +105,7 @@ def install(app: FastAPI) -> None:
     @app.exception_handler(errors.CkptsvcError)
     async def ours(request: Request, error: errors.CkptsvcError) -> Response:
         kind = next((kind for kind in _STATUSES if isinstance(error, kind)), errors.CkptsvcError)
-        return problem(request, _STATUSES.get(kind, 503), error.code, str(error), kind=kind.__name__)
+        return problem(request, _STATUSES.get(kind, 503), detail=str(error), kind=kind.__name__, **error_fields(error))
 
     @app.exception_handler(RequestValidationError)
     async def invalid(request: Request, error: RequestValidationError) -> Response:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import logging
 import math
@@ -13,13 +14,14 @@ from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from ..conversion import Recipe
 from ..descriptions import Summary, summarize
 from ..errors import AccessDenied, CkptsvcError, NotFound
 from ..formats import Source, Step, open_source, walk
 from ..jobs import versions
+from ..options import ExportOptions
 from ..sorting import natural_key
 from ..storage import Store, urls
+from ..wording import front_end
 from .recent import Recent
 
 _LONGEST_SLUG = 80
@@ -95,24 +97,25 @@ class Registry:
             raise NotFound(f"No checkpoint has the id {id!r}. GET /v1/checkpoints lists them.", "checkpoint_not_found")
         return entry
 
-    def source(self, id: str) -> Source:
+    def source(self, id: str, key: str | None = None, allow_missing: bool = False) -> Source:
         entry = self.entry(id)
-        return self._open(entry, versions.stamp(self.store, entry.step))
+        return self._open(entry, versions.stamp(self.store, entry.step), key, allow_missing)
 
-    def health(self, entry: Entry) -> Summary | CkptsvcError:
+    @front_end("http")  # it also runs in thread pools, which do not inherit the request's context
+    def health(self, entry: Entry, key: str | None = None) -> Summary | CkptsvcError:
         """The summary of a step that opens, or else why it does not."""
 
         def examine() -> Summary | CkptsvcError:
             try:
-                return summarize(self._open(entry, stamp))
+                return summarize(self._open(entry, stamp, key))
             except CkptsvcError as error:
                 if type(error) is CkptsvcError or isinstance(error, AccessDenied) or error.code == "read_failed":
                     raise  # not kept: the network, the credentials or the disk may recover while no file changes
-                return type(error)(str(error), error.code)  # without the traceback, which holds all that was read
+                return copy.copy(error)  # without the traceback, which holds all that was read
 
         try:
             stamp = versions.stamp(self.store, entry.step)
-            return self._healths.get(entry.id, stamp, examine)
+            return self._healths.get((entry.id, key), stamp, examine)
         except CkptsvcError as error:
             return AccessDenied(str(error), error.code)
 
@@ -131,12 +134,13 @@ class Registry:
                     break
         return found
 
-    def _open(self, entry: Entry, stamp: Hashable) -> Source:
+    def _open(self, entry: Entry, stamp: Hashable, key: str | None, allow_missing: bool = False) -> Source:
         def read() -> Source:
             with self._opening:  # each takes several times the memory that it keeps
-                return versions.open_exactly(self.store, entry.step.path, Recipe())
+                options = ExportOptions(key=key, allow_missing=allow_missing)
+                return versions.open_exactly(self.store, entry.step.path, options)
 
-        return self._sources.get(entry.id, stamp, read)
+        return self._sources.get((entry.id, key, allow_missing), stamp, read)
 
     def _scan(self, asked_at: float, *, fresh: bool = False) -> None:
         with self._scan_lock:

@@ -10,6 +10,8 @@ from pydantic import AfterValidator
 from starlette.routing import Match
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from ..wording import front_end
+
 METHODS = ("GET", "HEAD", "POST", "DELETE")
 # Routes match on the raw path, so that an encoded slash stays inside its segment. Each segment is decoded here, once.
 Segment = Annotated[str, Path(), AfterValidator(lambda raw: unquote(raw))]
@@ -35,6 +37,16 @@ def head_as_get(app: ASGIApp) -> ASGIApp:
         await app(scope, receive, send)
 
     return either
+
+
+def with_http_wording(app: ASGIApp) -> ASGIApp:
+    """Messages that are made during a request spell options as query parameters."""
+
+    async def worded(scope: Scope, receive: Receive, send: Send) -> None:
+        with front_end("http"):
+            await app(scope, receive, send)
+
+    return worded
 
 
 def allowed_methods(scope: Scope) -> list[str]:

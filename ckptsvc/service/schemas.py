@@ -20,6 +20,9 @@ class Page(BaseModel, Generic[T]):
 class Fault(BaseModel):
     code: str
     detail: str
+    file: str | None = Field(None, description="The file that caused the error.")
+    rank: int | None = Field(None, description="The rank that wrote that file.")
+    option: str | None = Field(None, description="The option to give or change.")
 
 
 class CheckpointItem(BaseModel):
@@ -52,6 +55,8 @@ class CheckpointDetail(CheckpointItem):
     optimizer_problem: str | None = None
     missing: list[str] = []
     warnings: list[str] = []
+    key: str | None = Field(None, description="The state dict or model that was read.")
+    keys: list[str] = Field([], description="The choices for `key`, if the checkpoint holds several.")
 
 
 class FileItem(BaseModel):
@@ -64,13 +69,11 @@ class Status(BaseModel):
     version: str
 
 
-class Problem(BaseModel):
+class Problem(Fault):
     """RFC 9457, with a `code` that programs can rely on."""
 
     type: str = "about:blank"
     title: str
     status: int
-    detail: str
     instance: str
-    code: str
     kind: str | None = Field(None, description="The class of the library's error, such as DamagedCheckpoint.")

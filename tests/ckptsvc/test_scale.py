@@ -13,11 +13,11 @@ from safetensors.numpy import load_file
 import ckptsvc
 from ckptsvc.catalog import Checksums, Extent
 from ckptsvc.export import threads
-from ckptsvc.export.options import ExportOptions
 from ckptsvc.export.plan import plan_one_file
 from ckptsvc.formats import open_source
 from ckptsvc.formats.deepspeed import fields
 from ckptsvc.formats.torchfile import archive
+from ckptsvc.options import ExportOptions
 from ckptsvc.reading import ChecksumVerifier, TensorReader
 from ckptsvc.storage import Reader, Store
 from tests.support.at_scale import Model

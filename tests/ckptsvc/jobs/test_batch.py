@@ -6,9 +6,9 @@ import subprocess
 import pytest
 
 import ckptsvc
-from ckptsvc.conversion import Recipe
 from ckptsvc.jobs.batch import Batch, Watch
 from ckptsvc.jobs.model import Item, Result
+from ckptsvc.options import ExportOptions
 from tests.support.brake import Brake
 from tests.support.cases import Case, assert_export_is, assert_same_tensors, load_export, tree
 from tests.support.processes import COMMAND, ROOT
@@ -92,7 +92,7 @@ def test_a_watch_returns_when_the_optimizer_is_saved_after_the_model(run, out, t
     shutil.copytree(Case.named("dcp-tp-accelerate").run, run)
     (optimizer,) = run.rglob("optimizer_0")
     optimizer.rename(tmp_path / "later")
-    watch = Watch(Batch(str(run), str(out), Recipe(optimizer=True)))
+    watch = Watch(Batch(str(run), str(out), ExportOptions(optimizer=True)))
     assert [len(watch.settled()) for _ in "123"] == [0, 1, 0]
     (tmp_path / "later").rename(optimizer)
     assert [len(watch.settled()) for _ in "123"] == [0, 1, 0]
@@ -145,7 +145,7 @@ def test_watch_converts_each_step_once_it_is_whole(run, out, tmp_path):
 def test_a_watch_returns_to_a_step_after_a_fault_that_may_pass(code, again, run, out, monkeypatch):
     monkeypatch.setattr("ckptsvc.jobs.batch._RETRY_SECONDS", 0)
     write_run(run, SHAPES, 2, 2)
-    watch = Watch(Batch(str(run), str(out), Recipe()))
+    watch = Watch(Batch(str(run), str(out), ExportOptions()))
     before, (step,), after = watch.settled(), watch.settled(), watch.settled()
     watch.note(Item("", "", step.path, "", result=Result(code=code)))
     assert (before, after, watch.settled()) == ([], [], [step] * again)

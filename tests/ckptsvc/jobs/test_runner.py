@@ -8,12 +8,12 @@ import subprocess
 import pytest
 from starlette.testclient import TestClient
 
-from ckptsvc.conversion import Recipe
 from ckptsvc.jobs.attempt import Conditions
 from ckptsvc.jobs.database import Database
 from ckptsvc.jobs.model import Item, Result
 from ckptsvc.jobs.outputs import OutputRoot
 from ckptsvc.jobs.runner import Runner
+from ckptsvc.options import ExportOptions
 from ckptsvc.service.app import create_app
 from ckptsvc.service.settings import Settings
 from tests.support.cases import Case, tree
@@ -51,7 +51,7 @@ def running(database, root):
 
 def add_job(database, root, id="job", count=1):
     items = [Item(str(n), "step", STEP, str(root / id / str(n))) for n in range(count)]
-    database.add(id, Recipe(optimizer=True), str(root / id), items, None)
+    database.add(id, ExportOptions(optimizer=True), str(root / id), items, None)
 
 
 def test_a_worker_killed_after_its_commit_leaves_nothing_to_a_cancelled_job(database, tmp_path, out, monkeypatch):

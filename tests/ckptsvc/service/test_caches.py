@@ -4,7 +4,7 @@ import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
-from ckptsvc.export.options import ExportOptions
+from ckptsvc.options import ExportOptions
 from ckptsvc.service import exports, registry
 from ckptsvc.service.recent import Recent
 from tests.support.synthetic import write_run

@@ -36,7 +36,7 @@ def test_openapi_describes_the_routes(client):
     paths = client.get("/openapi.json").json()["paths"]
     assert set(paths["/v1/checkpoints/{id}/files/{file}"]) == {"get", "head"}
     parameters = paths["/v1/checkpoints/{id}/parameters/{name}/state"]["get"]["parameters"]
-    assert {parameter["name"] for parameter in parameters} == {"id", "name", "states", "rows", "dtype"}
+    assert {parameter["name"] for parameter in parameters} == {"id", "name", "states", "rows", "dtype", "key"}
 
 
 def test_head_works_wherever_get_does_and_allow_lists_every_method(client):

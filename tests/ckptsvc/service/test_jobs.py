@@ -1,7 +1,5 @@
 """Jobs, against real servers and their worker processes."""
 
-import dataclasses
-import inspect
 import shutil
 import signal
 import sqlite3
@@ -11,7 +9,6 @@ import psutil
 import pytest
 
 import ckptsvc
-from ckptsvc.conversion import Recipe
 from ckptsvc.service.registry import checkpoint_id
 from tests.support.brake import Brake
 from tests.support.cases import FIXTURES, Case, assert_export_is, tree
@@ -75,14 +72,6 @@ def test_options_give_what_convert_gives(client, root, out):
     assert {file["name"]: client.get(files + file["name"]).content for file in item["files"]} == tree(out)
     part = client.get(files + "config.json", headers={"Range": "bytes=5-9"})
     assert (part.status_code, part.content) == (206, (out / "config.json").read_bytes()[5:10])
-
-
-def test_a_job_takes_each_option_of_convert_that_shapes_the_output(client):
-    others = {"source", "output", "tag", "step", "overwrite", "fsync", "dry_run", "scheduler", "progress"}
-    keywords = inspect.signature(ckptsvc.convert).parameters
-    defaults = {name: keyword.default for name, keyword in keywords.items() if name not in others}
-    assert defaults == dataclasses.asdict(Recipe())
-    assert set(client.get("/openapi.json").json()["components"]["schemas"]["JobOptions"]["properties"]) == set(defaults)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,50 @@
+"""The export options as query parameters and as a job's fields, built from their declarations."""
+
+from inspect import Parameter, Signature
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_type_hints
+
+from fastapi import Depends, Query
+from pydantic import BaseModel, ConfigDict, Field, create_model
+
+from ..options import OPTIONS, QUERY_OPTIONS, ExportOptions
+
+_TYPES = get_type_hints(ExportOptions)
+
+
+def _description(name: str) -> str:
+    text = OPTIONS[name].help
+    return f"{text[0].upper()}{text[1:]}."
+
+
+def _query_parameter(name: str) -> Parameter:
+    declared = OPTIONS[name]
+    kind = Literal[declared.choices] if declared.choices else list[str] if declared.is_list else _TYPES[name]
+    annotation = Annotated[kind, Query(description=_description(name))]  # type: ignore[valid-type]
+    default = [] if declared.is_list else declared.default
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+
+def _from_query(**values: Any) -> ExportOptions:
+    return ExportOptions(**values)
+
+
+# FastAPI finds a dependency's query parameters in its signature.
+_from_query.__signature__ = Signature(list(map(_query_parameter, QUERY_OPTIONS)))  # type: ignore[attr-defined]
+
+ExportQuery = Annotated[ExportOptions, Depends(_from_query)]
+Key = Annotated[str | None, Query(description=_description("key"))]
+
+
+class StrictModel(BaseModel):
+    model_config = ConfigDict(extra="forbid")  # a misspelt option must not give an export without it
+
+
+if TYPE_CHECKING:
+    JobOptions = StrictModel
+else:
+    JobOptions = create_model(
+        "JobOptions",
+        __base__=StrictModel,
+        __doc__="The options of `ckptsvc convert`. Paths are absolute, and lie under the served roots.",
+        **{name: (_TYPES[name], Field(OPTIONS[name].default, description=_description(name))) for name in OPTIONS},
+    )

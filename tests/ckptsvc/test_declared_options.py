@@ -1,0 +1,114 @@
+"""Each option is declared once, and every front end offers it."""
+
+import inspect
+import json
+
+import pytest
+import torch
+from safetensors.torch import load
+
+import ckptsvc
+from ckptsvc.cli.app import all_commands
+from ckptsvc.options import OPTIONS, QUERY_OPTIONS
+from tests.support.cases import Case, assert_same_tensors, load_export
+from tests.support.processes import serving
+
+CASE = Case.named("z1-fp32")
+DEFAULTS = {name: declared.default for name, declared in OPTIONS.items()}
+READING = {name: DEFAULTS[name] for name, declared in OPTIONS.items() if declared.for_reading}
+
+
+@pytest.fixture(scope="module")
+def server():
+    with serving(CASE.run) as server:
+        yield server
+
+
+@pytest.fixture
+def client(server):
+    with ckptsvc.Client(str(server.base_url)) as client:
+        yield client
+
+
+def defaults_of(function):
+    return {name: parameter.default for name, parameter in inspect.signature(function).parameters.items()}
+
+
+def test_convert_has_a_keyword_for_each_option():
+    others = {"source", "output", "tag", "step", "overwrite", "fsync", "dry_run", "scheduler", "progress"}
+    assert {name: value for name, value in defaults_of(ckptsvc.convert).items() if name not in others} == DEFAULTS
+
+
+@pytest.mark.parametrize("name", ["open", "verify", "verify_run", "stats", "stats_over_steps"])
+def test_functions_that_read_have_a_keyword_for_each_reading_option(name):
+    assert defaults_of(getattr(ckptsvc, name)).items() >= READING.items()
+
+
+@pytest.mark.parametrize("name", sorted(all_commands().by_name.keys() - {"serve"}))
+def test_every_command_with_a_source_takes_a_key(name):
+    assert "--key NAME" in all_commands().by_name[name].parser.format_usage()
+
+
+def test_the_server_offers_each_option(server):
+    document = server.get("/openapi.json").json()
+    assert document["components"]["schemas"]["JobOptions"]["properties"].keys() == OPTIONS.keys()
+    for path, methods in document["paths"].items():
+        if path.startswith(("/v1/checkpoints/", "/v1/runs/")):
+            query = {parameter["name"] for parameter in methods["get"]["parameters"]}
+            assert query >= (QUERY_OPTIONS.keys() if "/files" in path else {"key"}), path
+
+
+def test_every_front_end_gives_the_same_bytes(cli, client, tmp_path):
+    options = {"dtype": "bf16", "keep_fp32": "*.bias", "exclude": ["gain"], "rename": {"blocks.": "layers."}}
+    flags = ["--dtype", "bf16", "--keep-fp32", "*.bias", "--exclude", "gain", "--rename", "blocks.=layers."]
+    id = client.checkpoints()[0]["id"]
+    ckptsvc.convert(CASE.run, tmp_path / "python", **options)
+    cli("convert", CASE.run, tmp_path / "cli", *flags)
+    client.download(id, "model.safetensors", f"{tmp_path}/download/", **options)
+    client.download_result(client.wait(client.submit(id, **options)), id, "model.safetensors", f"{tmp_path}/job/")
+
+    (content,) = {(tmp_path / name / "model.safetensors").read_bytes() for name in ("python", "cli", "download", "job")}
+    expected = {
+        name.replace("blocks.", "layers."): value.bfloat16() if narrowed else value
+        for name, value in CASE.weights.items()
+        for narrowed in [value.dtype is torch.float and not name.endswith(".bias")]
+        if name != "gain"
+    }
+    assert_same_tensors(load(content), expected)
+
+
+def test_a_mapping_may_rename_text_with_an_equals_sign(tmp_path, out):
+    ckptsvc.convert(CASE.run, tmp_path / "first", rename="gain=a=b")
+    ckptsvc.convert(tmp_path / "first", out, rename={"a=b": "c"})
+    assert "c" in load_export(out)
+
+
+def test_the_client_refuses_an_option_that_a_download_would_ignore(client):
+    with pytest.raises(ckptsvc.UsageError, match="no option 'keepfp32'"):
+        client.files(client.checkpoints()[0]["id"], keepfp32="*")
+
+
+def test_each_front_end_spells_an_option_its_own_way(cli, client, out):
+    id = client.checkpoints()[0]["id"]
+    error = json.loads(cli("convert", CASE.run, out, "--rename", "a", "--json").stdout)["error"]
+    assert (error["option"], error["message"].split()[0]) == ("rename", "--rename")
+    for call in (lambda: ckptsvc.convert(CASE.run, out, rename="a"), lambda: client.files(id, rename="a")):
+        with pytest.raises(ckptsvc.UsageError, match=r"^`rename` takes") as raised:
+            call()
+        assert raised.value.option == "rename"
+
+
+def test_the_file_and_rank_of_an_error_reach_every_front_end(copy_of, cli, out):
+    case = copy_of("z1-fp32")
+    shard = case.shard(1)
+    shard.write_bytes(shard.read_bytes()[:100])
+    expected = {"file": str(shard), "rank": 1}
+    assert json.loads(cli("convert", case.run, out, "--json").stdout)["error"].items() >= expected.items()
+    assert json.loads(cli("batch", case.run, out, "--json").stdout)["items"][0]["error"].items() >= expected.items()
+    with serving(case.run) as server, ckptsvc.Client(str(server.base_url)) as client:
+        (item,) = client.checkpoints()
+        assert item["problem"].items() >= expected.items()
+        for call in (lambda: client.parameters(item["id"]), lambda: client.wait(client.submit(item["id"]))):
+            with pytest.raises(ckptsvc.CkptsvcError) as raised:
+                call()
+            assert (raised.value.file, raised.value.rank) == (str(shard), 1)
