@@ -21,7 +21,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.distributed.fsdp import fully_shard
 from train_workload import ADAMW, VOCABULARY, build_model
 
-from runtime.offload import Cell
+from runtime.offload import FlatBuffer
 
 ROUNDS = 9
 Actions = dict[str, Callable[[Path], Any]]
@@ -60,14 +60,14 @@ def ours() -> Actions:
 
 def step_meanwhile(engine: Any, pending: Any) -> float:
     """A part of the copy runs beside the next step. Returns how long that step had to wait for it."""
-    waited, wait = [0.0], Cell.wait_for_copy
+    waited, wait = [0.0], FlatBuffer.wait_for_copy
 
-    def timed(cell: Cell) -> None:
+    def timed(buffer: FlatBuffer) -> None:
         began = time.perf_counter()
-        wait(cell)
+        wait(buffer)
         waited.append(time.perf_counter() - began)
 
-    with mock.patch.object(Cell, "wait_for_copy", timed):
+    with mock.patch.object(FlatBuffer, "wait_for_copy", timed):
         engine.backward(loss_of(engine))
         engine.step()
     pending.wait()

@@ -1,8 +1,17 @@
 """ZeRO training on torch.distributed. An ordinary DeepSpeed script runs with `import runtime as deepspeed`."""
 
+from importlib.util import find_spec as _find_spec
+
+if _missing := [name for name in ("torch", "safetensors") if _find_spec(name) is None]:
+    raise ModuleNotFoundError(
+        f"The training runtime needs {' and '.join(_missing)}. Install ckptsvc with its extra `train`. "
+        "If you need a particular build of torch, install that first.",
+        name=_missing[0],
+    )
+
 from ckptsvc._version import __version__ as _release
 
-from . import _requirements, checkpointing, comm, lr_schedules, ops, utils, zero  # noqa: F401
+from . import checkpointing, comm, lr_schedules, ops, utils, zero
 from .accelerator import get_accelerator
 from .comm import init_distributed
 from .engine import Engine

@@ -19,9 +19,8 @@ from .accelerator import get_accelerator
 from .collectives import Collectives, collectives_for, tensor_parallel_group
 from .config import ActivationConfig, ConfigSource, load_config
 from .log import log_dist, warn
-from .offload import Cell, MemoryTier
-from .rng import MODEL_PARALLEL, RngTracker
-from .zero.shard import Split, start_gather
+from .offload import FlatBuffer, MemoryBackend
+from .sharding.shard import Split, start_gather
 
 __all__ = [
     "checkpoint",
@@ -32,6 +31,44 @@ __all__ = [
     "non_reentrant_checkpoint",
     "reset",
 ]
+
+
+MODEL_PARALLEL = "model-parallel-rng"
+
+
+class RngTracker:
+    def __init__(self) -> None:
+        self._states: dict[str, Tensor] = {}
+
+    def reset(self) -> None:
+        self._states = {}
+
+    def get_states(self) -> dict[str, Tensor]:
+        return dict(self._states)
+
+    def set_states(self, states: dict[str, Tensor]) -> None:
+        self._states = dict(states)
+
+    def add(self, name: str, seed: int) -> None:
+        if name in self._states:
+            raise ValueError(f"The random stream {name!r} exists already. Choose another name, or call reset().")
+        self._states[name] = get_accelerator().get_rng_state()
+        with self.fork(name):
+            get_accelerator().manual_seed(seed)
+
+    @contextmanager
+    def fork(self, name: str = MODEL_PARALLEL) -> Iterator[None]:
+        """Draw from the named stream in place of the device's own."""
+        if name not in self._states:
+            raise ValueError(f"There is no random stream {name!r}. Call model_parallel_cuda_manual_seed or add first.")
+        accelerator = get_accelerator()
+        outer = accelerator.get_rng_state()
+        accelerator.set_rng_state(self._states[name])
+        try:
+            yield
+        finally:
+            self._states[name] = accelerator.get_rng_state()
+            accelerator.set_rng_state(outer)
 
 
 @dataclass
@@ -66,11 +103,11 @@ def configure(
         "profile": profile,
     }
     config = block.model_copy(update={key: value for key, value in overrides.items() if value is not None})
-    peers = collectives_for(tensor_parallel_group(mpu_))
-    _settings = _Settings(config, peers, configured=True)
-    if config.partition_activations and peers.size == 1:
+    tp_group = collectives_for(tensor_parallel_group(mpu_))
+    _settings = _Settings(config, tp_group, configured=True)
+    if config.partition_activations and tp_group.size == 1:
         warn("partition_activations saves nothing without an mpu whose model-parallel group has several ranks.")
-    if config.cpu_checkpointing and peers.device.type == "cpu":
+    if config.cpu_checkpointing and tp_group.device.type == "cpu":
         warn("cpu_checkpointing saves nothing here, since the model already computes in host memory.")
     if contiguous_checkpointing:
         warn(
@@ -128,37 +165,37 @@ def warn_if_unused() -> None:
 
 
 class _Stored(NamedTuple):
-    cell: Cell
+    buffer: FlatBuffer
     shape: torch.Size
     device: torch.device
 
 
 def _input_storage(settings: _Settings) -> AbstractContextManager[Any]:
-    peers = settings.model_parallel
-    if peers is None:
+    tp_group = settings.model_parallel
+    if tp_group is None:
         return nullcontext()
-    partition = settings.config.partition_activations and peers.size > 1
-    to_host = settings.config.cpu_checkpointing and peers.device.type != "cpu"
+    partition = settings.config.partition_activations and tp_group.size > 1
+    to_host = settings.config.cpu_checkpointing and tp_group.device.type != "cpu"
     if not (partition or to_host):
         return nullcontext()
-    tier = MemoryTier(torch.device("cpu"), pinned=True) if to_host else MemoryTier(peers.device)
-    holders = peers if partition else collectives_for(None)
+    backend = MemoryBackend(torch.device("cpu"), pinned=True) if to_host else MemoryBackend(tp_group.device)
+    holders = tp_group if partition else collectives_for(None)
 
     def pack(tensor: Tensor) -> _Stored | Tensor:
         is_activation = tensor.is_floating_point() and not isinstance(tensor, torch.nn.Parameter)
-        if not is_activation or tensor.numel() < holders.size or tensor.device != peers.device or tensor.is_sparse:
+        if not is_activation or tensor.numel() < holders.size or tensor.device != tp_group.device or tensor.is_sparse:
             return tensor
         split = Split(tensor.numel(), holders.size, holders.rank)
-        cell = tier.allocate(split.width, tensor.dtype)
-        cell.write(split.fragment_of(tensor))
-        return _Stored(cell, tensor.shape, tensor.device)
+        buffer = backend.allocate(split.shard_numel, tensor.dtype)
+        buffer.write(split.fragment_of(tensor))
+        return _Stored(buffer, tensor.shape, tensor.device)
 
     def unpack(stored: _Stored | Tensor) -> Tensor:
         if isinstance(stored, Tensor):
             return stored
-        (rows,), wait = start_gather([stored.cell], holders, tag=1 << 20)  # clear of the weights' tags
+        (gathered,), wait = start_gather([stored.buffer], holders, tag=1 << 20)  # clear of the weights' tags
         wait()
-        return rows[: stored.shape.numel()].view(stored.shape)
+        return gathered[: stored.shape.numel()].view(stored.shape)
 
     return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
 

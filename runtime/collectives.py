@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .accelerator import SideStream, Wait, compute_device, no_wait
 from .errors import ConfigError
-from .heap import as_bytes, scratch
+from .memory import as_bytes, scratch
 
 T = TypeVar("T")
 
@@ -51,7 +51,7 @@ class Collectives:
 
     def __init__(self, group: Any, device: torch.device) -> None:
         """`group` is a process group, or None for this rank alone."""
-        self.group = group
+        self.process_group = group
         self.device = device
         self.rank: int = 0 if group is None else dist.get_rank(group)
         self.size: int = 1 if group is None else dist.get_world_size(group)
@@ -73,7 +73,7 @@ class Collectives:
         filled = [reduction for reduction in reductions if reduction.source.numel()]
         if self.size == 1:
             for reduction in filled:
-                _deliver(reduction, [reduction.source], 1.0)
+                _write_sum(reduction, [reduction.source], 1.0)
             return no_wait
         return _wait_all([self._reduce(alike) for alike in _by_dtype(filled, lambda item: item.source.dtype)])
 
@@ -86,7 +86,7 @@ class Collectives:
     def broadcast(self, tensor: Tensor, source: int = 0) -> None:
         if self.size > 1 and tensor.numel():
             staged = tensor.detach().to(self.device).contiguous()
-            dist.broadcast(as_bytes(staged), group=self.group, group_src=source)
+            dist.broadcast(as_bytes(staged), group=self.process_group, group_src=source)
             if staged.data_ptr() != tensor.data_ptr():
                 tensor.detach().copy_(staged)
 
@@ -95,13 +95,13 @@ class Collectives:
         if self.size == 1 or not values:
             return list(values)
         totals = torch.tensor(values, dtype=torch.float64, device=self.device)
-        dist.all_reduce(totals, group=self.group)
+        dist.all_reduce(totals, group=self.process_group)
         return totals.tolist()
 
     def _gather(self, rows: list[Tensor], tag: int) -> Wait:
         def gather() -> None:
             packed = rows[0] if len(rows) == 1 else self._pack_own_rows(rows)
-            getattr(dist, _ALL_GATHER)(as_bytes(packed), as_bytes(packed[self.rank]), group=self.group)
+            getattr(dist, _ALL_GATHER)(as_bytes(packed), as_bytes(packed[self.rank]), group=self.process_group)
             if len(rows) > 1:
                 _unpack(packed, rows)
 
@@ -111,16 +111,16 @@ class Collectives:
         def reduce() -> None:
             packed = self._pack_sources(reductions).div_(self.size)  # before the sum, which could overflow fp16
             mine = torch.empty_like(packed[0])
-            getattr(dist, _REDUCE_SCATTER)(mine, packed.view(-1), group=self.group)
+            getattr(dist, _REDUCE_SCATTER)(mine, packed.view(-1), group=self.process_group)
             for reduction, part in zip(reductions, _split_like_targets(mine, reductions), strict=True):
-                _deliver(reduction, [part], 1.0)
+                _write_sum(reduction, [part], 1.0)
 
         return self._stream.run(reduce)
 
     def _average(self, tensors: list[Tensor]) -> Wait:
         def average() -> None:
             packed = torch.cat(tensors).div_(self.size)
-            dist.all_reduce(packed, group=self.group)
+            dist.all_reduce(packed, group=self.process_group)
             _unpack(packed, tensors)
 
         return self._stream.run(average)
@@ -153,8 +153,8 @@ class PeerToPeerCollectives(Collectives):
         messages = [row for row in rows if row.shape[1] >= self._PACK_BELOW]
         if small:
             messages.append(self._pack_own_rows(small))
-        swaps = [(peer, message[self.rank], message[peer]) for message in messages for peer in self._others()]
-        transfers = self._exchange(swaps, self._REDUCE_TAG + 1 + tag)
+        exchanges = [(peer, message[self.rank], message[peer]) for message in messages for peer in self._others()]
+        transfers = self._exchange(exchanges, self._REDUCE_TAG + 1 + tag)
 
         def wait() -> None:
             for transfer in transfers:
@@ -167,20 +167,20 @@ class PeerToPeerCollectives(Collectives):
     def _reduce(self, reductions: list[Reduction]) -> Wait:
         small = [item for item in reductions if item.target.numel() < self._PACK_BELOW]
         large = [item for item in reductions if item.target.numel() >= self._PACK_BELOW]
-        messages = [(item.source, item.target.numel(), _landing_place(item)) for item in large]
+        messages = [(item.source, item.target.numel(), _receive_target(item)) for item in large]
         if small:
             packed = self._pack_sources(small)
             messages.append((packed.view(-1), packed.shape[1], None))
-        swaps = []
+        exchanges = []
         contributions = []
-        for source, width, landing in messages:
+        for source, width, receive_target in messages:
             rows = [source[rank * width : (rank + 1) * width] for rank in range(self.size)]
             length = rows[self.rank].numel()
-            parts = [] if landing is None else [landing[:length]]
+            parts = [] if receive_target is None else [receive_target[:length]]
             parts += [scratch(length, source.dtype, source.device) for _ in range(self.size - 1 - len(parts))]
-            swaps += [(peer, rows[peer], part) for peer, part in zip(self._others(), parts, strict=True)]
+            exchanges += [(peer, rows[peer], part) for peer, part in zip(self._others(), parts, strict=True)]
             contributions.append([*parts, rows[self.rank]])
-        transfers = self._exchange(swaps, self._REDUCE_TAG)
+        transfers = self._exchange(exchanges, self._REDUCE_TAG)
 
         def wait() -> None:
             for transfer in transfers:
@@ -189,13 +189,13 @@ class PeerToPeerCollectives(Collectives):
                 pieces = [_split_like_targets(part, small) for part in contributions.pop()]
                 contributions.extend(list(parts) for parts in zip(*pieces, strict=True))
             for reduction, parts in zip(large + small, contributions, strict=True):
-                _deliver(reduction, parts, 1 / self.size)
+                _write_sum(reduction, parts, 1 / self.size)
 
         return wait
 
     def _average(self, tensors: list[Tensor]) -> Wait:
         packed = (tensors[0] if len(tensors) == 1 else torch.cat(tensors)).div_(self.size)
-        transfer = dist.all_reduce(packed, group=self.group, async_op=True)
+        transfer = dist.all_reduce(packed, group=self.process_group, async_op=True)
 
         def wait() -> None:
             transfer.wait()
@@ -207,20 +207,20 @@ class PeerToPeerCollectives(Collectives):
     def _others(self) -> list[int]:
         return [(self.rank + distance) % self.size for distance in range(1, self.size)]
 
-    def _exchange(self, swaps: list[tuple[int, Tensor, Tensor]], tag: int) -> list[Any]:
+    def _exchange(self, exchanges: list[tuple[int, Tensor, Tensor]], tag: int) -> list[Any]:
         """Start each (peer, outgoing, incoming).
 
         Sends go first. One may write to the socket at once, holding a lock on which gloo's own thread spins if data
         arrives meanwhile, and none arrives before its receive is posted.
         """
         sends = [
-            dist.isend(outgoing, group=self.group, group_dst=peer, tag=tag)
-            for peer, outgoing, _ in swaps
+            dist.isend(outgoing, group=self.process_group, group_dst=peer, tag=tag)
+            for peer, outgoing, _ in exchanges
             if outgoing.numel()
         ]
         receives = [
-            dist.irecv(incoming, group=self.group, group_src=peer, tag=tag)
-            for peer, _, incoming in swaps
+            dist.irecv(incoming, group=self.process_group, group_src=peer, tag=tag)
+            for peer, _, incoming in exchanges
             if incoming.numel()
         ]
         return receives + sends
@@ -255,7 +255,7 @@ def tensor_parallel_group(mpu: Any) -> Any:
     return model_parallel_group(mpu)
 
 
-def _deliver(reduction: Reduction, parts: list[Tensor], scale: float) -> None:
+def _write_sum(reduction: Reduction, parts: list[Tensor], scale: float) -> None:
     """Put `scale` times the sum of `parts` into the target. Parts that are short of it end in padding."""
     length = parts[0].numel()
     target = reduction.target[:length]
@@ -277,7 +277,7 @@ def _deliver(reduction: Reduction, parts: list[Tensor], scale: float) -> None:
         target.add_(part, alpha=scale)
 
 
-def _landing_place(reduction: Reduction) -> Tensor | None:
+def _receive_target(reduction: Reduction) -> Tensor | None:
     """The target, if the first part of the sum can be received straight into it."""
     fits = not reduction.accumulate and reduction.target.dtype == reduction.source.dtype
     return reduction.target if fits else None

@@ -52,7 +52,7 @@ def init_distributed(
                 "Launch with torchrun, or set RANK, LOCAL_RANK, WORLD_SIZE and MASTER_ADDR."
             )
     if any(name == "lo" for _, name in socket.if_nameindex()):
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # gloo listens even when it has no peers
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # gloo listens even when it has no shard_group
     store = dist.HashStore()  # type: ignore[attr-defined]
     dist.init_process_group(backend, store=store, rank=0, world_size=1, timeout=timeout, device_id=device)
 

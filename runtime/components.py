@@ -14,13 +14,13 @@ from .errors import ConfigError
 from .ops.adam import FusedAdam
 from .ops.lion import FusedLion
 
-_LACKING = ("lamb", "onebitadam", "onebitlamb", "zerooneadam", "muadam", "muadamw", "musgd", "muon")
+_UNSUPPORTED = ("lamb", "onebitadam", "onebitlamb", "zerooneadam", "muadam", "muadamw", "musgd", "muon")
 
 
 def build_optimizer(component: Component, params: list[Any]) -> Optimizer:
     kind = component.type.strip().lower()
     options = dict(component.params)
-    if kind in _LACKING:
+    if kind in _UNSUPPORTED:
         raise ConfigError(
             f"optimizer.type {component.type} is not implemented: it works on whole tensors or compresses gradients, "
             "and a flat shard would give other results. Use AdamW, or pass your own optimizer with stage 0."

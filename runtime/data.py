@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 class EpochSampler(DistributedSampler[int]):
     """This rank's share of a dataset, shuffled anew on each pass unless the script calls `set_epoch` itself."""
 
-    _in_a_pass = False
+    _in_epoch = False
     unused_tail = 0
     """Indices at the end that the loader drops."""
 
@@ -17,16 +17,16 @@ class EpochSampler(DistributedSampler[int]):
         indices = super().__iter__()
         self.epoch += 1
         for count, index in enumerate(indices, 1):
-            self._in_a_pass = count < len(self) - self.unused_tail
+            self._in_epoch = count < len(self) - self.unused_tail
             yield index
 
     def set_epoch(self, epoch: int) -> None:
-        self.epoch, self._in_a_pass = epoch, False
+        self.epoch, self._in_epoch = epoch, False
 
     @property
     def epoch_to_resume(self) -> int:
         """The pass that is under way, or else the next."""
-        return self.epoch - self._in_a_pass
+        return self.epoch - self._in_epoch
 
 
 class Loader(DataLoader[Any]):

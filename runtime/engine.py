@@ -1,6 +1,8 @@
 """The engine: DeepSpeed's training loop interface over a sharded model."""
 
 import os
+import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -12,25 +14,27 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.data import IterableDataset
 
 from . import checkpointing
+from .accelerator import get_accelerator
 from .comm import get_local_rank
 from .config import BatchSizes, Config
 from .data import EpochSampler, Loader
 from .errors import PhaseError
 from .log import log_dist, warn
-from .persistence.checkpoints import Checkpoints, as_folder
-from .persistence.loading import Wanted
-from .persistence.saving import PendingSave, Request
-from .progress import Timers
-from .zero.model import ShardedModel
-from .zero.optimizer import ZeroOptimizer
-from .zero.shard import shard_of
-from .zero.training import Training
+from .persistence.checkpointer import Checkpointer, as_folder
+from .persistence.loading import LoadOptions
+from .persistence.saving import PendingSave, SaveOptions
+from .persistence.state import RunState
+from .sharding.model import ShardedModel
+from .training.optimizer import ZeroOptimizer
+from .training.trainer import Trainer, trainer_of
 
 
 class Engine(nn.Module):
     """Made by `initialize`. Attributes that it lacks, such as `generate`, are the model's."""
 
-    def __init__(self, sharded: ShardedModel, settings: Config, batch: BatchSizes, mpu: Any) -> None:
+    def __init__(
+        self, sharded: ShardedModel, trainer: Trainer | None, settings: Config, batch: BatchSizes, mpu: Any
+    ) -> None:
         super().__init__()
         self.module = sharded.module
         self.training = self.module.training
@@ -39,10 +43,10 @@ class Engine(nn.Module):
         self.config: Any = None
         """The dict or path that was given, as in DeepSpeed."""
         self.mpu = mpu
-        self.optimizer = None if sharded.training is None else ZeroOptimizer(sharded.training)
+        self.optimizer = None if trainer is None else ZeroOptimizer(trainer)
         self.lr_scheduler: Any = None
         self.training_dataloader: Loader | None = None
-        self.device = sharded.replicas.device
+        self.device = sharded.dp_group.device
         self.local_rank = get_local_rank()
         self.global_rank = dist.get_rank()
         self.world_size = dist.get_world_size()
@@ -55,8 +59,8 @@ class Engine(nn.Module):
         self._forced_boundary: bool | None = None
         self._syncing = True
         self._step_applied = False
-        self._timers = Timers(settings.wall_clock_breakdown)
-        self._checkpoints = Checkpoints(self)
+        self._timers = _Timers(settings.wall_clock_breakdown)
+        self._checkpointer = Checkpointer()
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -100,8 +104,8 @@ class Engine(nn.Module):
         self._step_applied = False
         if self.is_gradient_accumulation_boundary():
             self._take_step(self._trainer(), lr_kwargs or {})
-        elif self._sharded.training is not None:
-            self._sharded.training.end_micro_batch()
+        elif trainer := trainer_of(self._sharded):
+            trainer.end_micro_batch()
         self.micro_steps += 1
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -130,17 +134,7 @@ class Engine(nn.Module):
 
     def consolidated_state_dict(self) -> dict[str, Any] | None:
         """The whole model on the CPU of the first data-parallel rank, and None on the others. Collective."""
-        keep = self._sharded.replicas.rank == 0
-        gathered = self._sharded.whole_weights(self._sharded.shards.values())
-        weights = {shard: whole.to("cpu", copy=True) for shard, whole in gathered if keep}
-        if not keep:
-            return None
-        state = self.module.state_dict(keep_vars=True)
-        for name, value in state.items():
-            if isinstance(value, Tensor):
-                shard = shard_of(value)
-                state[name] = value.detach().to("cpu", copy=True) if shard is None else weights[shard]
-        return state
+        return self._sharded.full_state_dict()
 
     _zero3_consolidated_16bit_state_dict = consolidated_state_dict
 
@@ -162,12 +156,12 @@ class Engine(nn.Module):
         """
         tag = f"global_step{self.global_steps}" if tag is None else str(tag)
         state = {} if client_state is None else client_state
-        request = Request(as_folder(save_dir), tag, state, save_latest, exclude_frozen_parameters, keep_last)
-        return self._checkpoints.save(request, async_save) or True
+        options = SaveOptions(as_folder(save_dir), tag, state, save_latest, exclude_frozen_parameters, keep_last)
+        return self._checkpointer.save(self._run_state(), options, async_save) or True
 
     def wait(self) -> None:
         """Block until an asynchronous save is committed, and raise if it failed."""
-        self._checkpoints.wait()
+        self._checkpointer.wait()
 
     def load_checkpoint(
         self,
@@ -182,9 +176,18 @@ class Engine(nn.Module):
 
         Returns the step's folder and its client state, or (None, None) if `load_dir` has no `latest`.
         """
-        more = not load_module_only
-        wanted = Wanted(load_module_strict, more and load_optimizer_states, more and load_lr_scheduler_states, more)
-        return self._checkpoints.load(as_folder(load_dir), None if tag is None else str(tag), wanted)
+        resume = not load_module_only
+        options = LoadOptions(
+            load_module_strict, resume and load_optimizer_states, resume and load_lr_scheduler_states, resume
+        )
+        state = self._run_state()
+        path, client_state = self._checkpointer.load(
+            state, as_folder(load_dir), None if tag is None else str(tag), options
+        )
+        if path is not None and resume:
+            self.global_steps, self.skipped_steps, self.global_samples = state.steps, state.skipped_steps, state.samples
+            self.micro_steps = state.steps * self._batch.accumulation
+        return path, client_state
 
     def save_16bit_model(
         self,
@@ -193,16 +196,17 @@ class Engine(nn.Module):
         exclude_frozen_parameters: bool = False,
     ) -> bool:
         """Write the weights that the model computes with to one file, as safetensors if so named. Collective."""
-        self._checkpoints.save_whole(os.path.join(as_folder(save_dir), save_filename), exclude_frozen_parameters)
+        path = os.path.join(as_folder(save_dir), save_filename)
+        self._checkpointer.save_full_model(self._sharded, path, exclude_frozen_parameters)
         return True
 
     def deepspeed_io(
         self, dataset: Any, batch_size: int | None = None, collate_fn: Callable[[Any], Any] | None = None
     ) -> Loader:
         """A loader of this rank's micro-batches. An iterable dataset must split itself across ranks."""
-        replicas = self._sharded.replicas
+        dp_group = self._sharded.dp_group
         batch_size = batch_size or self._batch.micro
-        sampler = None if isinstance(dataset, IterableDataset) else EpochSampler(dataset, replicas.size, replicas.rank)
+        sampler = None if isinstance(dataset, IterableDataset) else EpochSampler(dataset, dp_group.size, dp_group.rank)
         if sampler is not None and self._settings.dataloader_drop_last:
             sampler.unused_tail = len(sampler) % batch_size
         return Loader(
@@ -218,7 +222,7 @@ class Engine(nn.Module):
     def destroy(self) -> None:
         """Remove the hooks and free the optimizer's state, once any save has finished."""
         self._sharded.close()
-        self._checkpoints.close()
+        self._checkpointer.close()
 
     def get_lr(self) -> list[float]:
         return [] if self.optimizer is None else [group["lr"] for group in self.optimizer.param_groups]
@@ -265,23 +269,37 @@ class Engine(nn.Module):
     def zero_use_cpu_optimizer(self) -> bool:
         return self._sharded.zero.optimizer_offload is not None
 
-    def _trainer(self) -> Training:
-        if self._sharded.training is None:
+    def _trainer(self) -> Trainer:
+        trainer = trainer_of(self._sharded)
+        if trainer is None:
             raise PhaseError(
                 "This engine cannot train: it has no optimizer, or was destroyed or replaced by a later initialize. "
                 "Give initialize an optimizer, or name one in the config."
             )
-        return self._sharded.training
+        return trainer
 
-    def _take_step(self, training: Training, lr_kwargs: dict[str, Any]) -> None:
+    def _run_state(self) -> RunState:
+        return RunState(
+            model=self._sharded,
+            trainer=trainer_of(self._sharded),
+            config=self._settings,
+            batch=self._batch,
+            scheduler=self.lr_scheduler,
+            sampler=getattr(self.training_dataloader, "sampler", None),
+            steps=self.global_steps,
+            skipped_steps=self.skipped_steps,
+            samples=self.global_samples,
+        )
+
+    def _take_step(self, trainer: Trainer, lr_kwargs: dict[str, Any]) -> None:
         with self._timers.time("step"):
-            self._step_applied = training.step()
-        self._sharded.warn_of_newcomers()
+            self._step_applied = trainer.step()
+        self._sharded.warn_of_new_parameters()
         self.global_steps += 1
         self.global_samples += self._batch.total
         if not self._step_applied:
             self.skipped_steps += 1
-            scale = f" The loss scale is now {training.scaler.scale:g}." if training.scaler.dynamic else ""
+            scale = f" The loss scale is now {trainer.scaler.scale:g}." if trainer.scaler.dynamic else ""
             warn(f"Step {self.global_steps} was skipped on every rank: a gradient is not finite.{scale}")
         elif self.lr_scheduler is not None:
             self.lr_scheduler.step(**lr_kwargs)
@@ -289,5 +307,29 @@ class Engine(nn.Module):
             checkpointing.warn_if_unused()
         every = self._settings.steps_per_print or int(self._settings.wall_clock_breakdown)
         if every and self.global_steps % every == 0:
-            facts = [f"lr {self.get_lr()}", f"gradient norm {training.grad_norm:.4g}", f"skipped {self.skipped_steps}"]
+            facts = [f"lr {self.get_lr()}", f"gradient norm {trainer.grad_norm:.4g}", f"skipped {self.skipped_steps}"]
             log_dist(f"Step {self.global_steps}: {', '.join(facts + self._timers.take())}")
+
+
+class _Timers:
+    """For `wall_clock_breakdown`."""
+
+    def __init__(self, enabled: bool) -> None:
+        self._enabled = enabled
+        self._seconds: dict[str, float] = defaultdict(float)
+
+    @contextmanager
+    def time(self, name: str) -> Iterator[None]:
+        if not self._enabled:
+            yield
+            return
+        get_accelerator().synchronize()
+        start = time.perf_counter()
+        yield
+        get_accelerator().synchronize()
+        self._seconds[name] += time.perf_counter() - start
+
+    def take(self) -> list[str]:
+        """The totals since the last call."""
+        seconds, self._seconds = self._seconds, defaultdict(float)
+        return [f"{name} {1000 * total:.1f} ms" for name, total in seconds.items()]

@@ -11,17 +11,16 @@ from . import checkpointing
 from .collectives import collectives_for, data_parallel_group, model_parallel_group
 from .comm import init_distributed
 from .components import build_optimizer, build_scheduler
-from .config import Config, ConfigSource, load_config
+from .config import BatchSizes, Config, ConfigSource, OffloadConfig, load_config
 from .data import Loader
 from .engine import Engine
 from .errors import ConfigError
 from .log import log_dist, warn
-from .offload import open_tier
-from .progress import describe_settings
-from .zero.elementwise import granularity
-from .zero.model import ShardedModel
-from .zero.optimizer import ZeroOptimizer
-from .zero.training import Training, check_optimizer
+from .offload import open_backend
+from .sharding.model import ShardedModel
+from .training.elementwise import granularity
+from .training.optimizer import ZeroOptimizer
+from .training.trainer import Trainer, check_optimizer
 
 
 def initialize(
@@ -47,8 +46,8 @@ def initialize(
     init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
     source = _config_source(args, config, config_params)
     settings = load_config(source)
-    replicas = collectives_for(data_parallel_group(mpu))
-    batch = settings.batch_sizes(replicas.size)
+    dp_group = collectives_for(data_parallel_group(mpu))
+    batch = settings.batch_sizes(dp_group.size)
     zero = settings.zero_optimization
 
     # Whatever can be refused is, before the model changes.
@@ -56,13 +55,14 @@ def initialize(
     if basic is not None:
         cut = granularity(basic, sharded=zero.stage > 0, trust=settings.zero_allow_untested_optimizer)
         check_optimizer(basic, model, cut, settings)
-        tier = open_tier(zero.optimizer_offload, replicas.device)
+        backend = open_backend(zero.optimizer_offload, dp_group.device)
     scheduler = _choose_scheduler(lr_scheduler, basic, settings)
 
-    sharded = ShardedModel(model, settings, replicas)
+    sharded = ShardedModel(model, settings, dp_group)
+    trainer = None
     if basic is not None:
-        sharded.training = Training(sharded, basic, cut, tier, settings, collectives_for(model_parallel_group(mpu)))
-    engine = Engine(sharded, settings, batch, mpu)
+        trainer = Trainer(sharded, basic, cut, backend, settings, collectives_for(model_parallel_group(mpu)))
+    engine = Engine(sharded, trainer, settings, batch, mpu)
     engine.config, engine.lr_scheduler = source, scheduler
     if hasattr(args, "local_rank"):  # DeepSpeed's launcher passes it as an option, and torchrun does not
         args.local_rank = engine.local_rank
@@ -70,7 +70,7 @@ def initialize(
         engine.training_dataloader = engine.deepspeed_io(training_data, collate_fn=collate_fn)
     if settings.activation_checkpointing is not None:
         checkpointing.configure(mpu, settings)
-    log_dist(describe_settings(settings, batch, sharded, scheduler))
+    log_dist(_describe_settings(settings, batch, sharded, trainer, scheduler))
     return engine, engine.optimizer, engine.training_dataloader, scheduler
 
 
@@ -126,3 +126,44 @@ def _choose_scheduler(given: Any, optimizer: Optimizer | None, config: Config) -
             "or a function that builds the scheduler from an optimizer."
         )
     return scheduler
+
+
+def _describe_settings(
+    config: Config, batch: BatchSizes, model: ShardedModel, trainer: Trainer | None, scheduler: object
+) -> str:
+    zero, limits = model.zero, model.limits
+    shards = model.shards.values()
+    dtypes = sorted({str(shard.weight.dtype).removeprefix("torch.") for shard in shards})
+    clipping = f"{config.gradient_clipping:g}" if config.gradient_clipping else "0 (off)"
+    if "gradient_clipping" not in config.model_fields_set:
+        clipping += " (the default; 0 turns it off)"
+    lines = {
+        "ZeRO stage": f"{zero.stage}, {model.dp_group.size} data-parallel rank(s) on {model.dp_group.device.type}",
+        "parameters": f"{sum(shard.split.numel for shard in shards):,} in {' and '.join(dtypes)}, "
+        f"{sum(shard.split.numel for shard in shards if shard.master is not None):,} trained",
+        "train_batch_size": f"{batch.total} = {batch.micro} per micro-batch x {batch.accumulation} accumulated "
+        f"x {model.dp_group.size} rank(s)",
+        "gradient_clipping": clipping,
+        "offload_optimizer": _describe_offload(zero.optimizer_offload),
+        "offload_param": _describe_offload(zero.param_offload),
+        "buckets": f"reduce {limits.reduce:,}, gather {limits.gather:,}, prefetch {limits.prefetch:,}, "
+        f"update {limits.update:,} elements",
+        "optimizer": "none",
+        "scheduler": "none" if scheduler is None else type(scheduler).__name__,
+    }
+    if trainer is not None:
+        optimizer, scaler = trainer.updater.optimizer, trainer.scaler
+        shown = ("lr", "betas", "eps", "momentum", "weight_decay", "decoupled_weight_decay")
+        groups = [", ".join(f"{key}={group[key]}" for key in shown if key in group) for group in optimizer.param_groups]
+        lines["optimizer"] = f"{type(optimizer).__name__} ({'; '.join(groups)})"
+        if config.loss_scaling.enabled:
+            lines["loss scale"] = f"{scaler.scale:g}, {'dynamic' if scaler.dynamic else 'fixed'}"
+    if config.torch_autocast.enabled:
+        lines["torch_autocast"] = str(config.torch_autocast.dtype)
+    return "\n  ".join(["Effective settings:", *(f"{name}: {text}" for name, text in lines.items())])
+
+
+def _describe_offload(offload: OffloadConfig | None) -> str:
+    if offload is None:
+        return "none"
+    return f"nvme, in {offload.nvme_path}" if offload.device == "nvme" else offload.device

@@ -1,7 +1,7 @@
 """Where flat tensors rest: on the compute device, in host memory, or in a file.
 
-A *tier* is such a place, and a *cell* is one flat tensor in it. The rest of the runtime reads and
-writes cells without knowing their tier, so offload changes no arithmetic.
+A *backend* is such a place, and a *cell* is one flat tensor in it. The rest of the runtime reads and
+writes cells without knowing their backend, so offload changes no arithmetic.
 """
 
 import os
@@ -17,16 +17,16 @@ from torch import Tensor
 
 from .config import OffloadConfig
 from .errors import ConfigError
-from .heap import as_bytes, scratch
+from .memory import as_bytes, scratch
 
 
-class Cell(ABC):
+class FlatBuffer(ABC):
     numel: int
     dtype: torch.dtype
     _copied: threading.Event | None = None
     _uploaded: Any = None  # a CUDA event
 
-    def hold_until(self, copied: threading.Event) -> None:
+    def block_writes_until(self, copied: threading.Event) -> None:
         """Make every change wait until another thread has copied the values."""
         self._copied = copied
 
@@ -55,7 +55,7 @@ class Cell(ABC):
         """Store flat `values` of any dtype and device from `start` on."""
 
 
-class MemoryCell(Cell):
+class MemoryBuffer(FlatBuffer):
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
         self.numel = tensor.numel()
@@ -71,32 +71,32 @@ class MemoryCell(Cell):
             target.copy_(values.detach())
 
 
-class Tier(ABC):
+class OffloadBackend(ABC):
     device: torch.device
-    """Where the tensors that are read from this tier's cells lie."""
+    """The device of the tensors that its buffers return."""
 
     @abstractmethod
-    def allocate(self, numel: int, dtype: torch.dtype) -> Cell:
+    def allocate(self, numel: int, dtype: torch.dtype) -> FlatBuffer:
         """A new cell of zeros."""
 
-    def store(self, values: Tensor, dtype: torch.dtype | None = None) -> Cell:
+    def store(self, values: Tensor, dtype: torch.dtype | None = None) -> FlatBuffer:
         """A new cell that holds a copy of flat `values`."""
-        cell = self.allocate(values.numel(), dtype or values.dtype)
-        cell.write(values)
-        return cell
+        buffer = self.allocate(values.numel(), dtype or values.dtype)
+        buffer.write(values)
+        return buffer
 
 
-class MemoryTier(Tier):
+class MemoryBackend(OffloadBackend):
     def __init__(self, device: torch.device, pinned: bool = False) -> None:
         self.device = device
         self._pinned = pinned
 
-    def allocate(self, numel: int, dtype: torch.dtype) -> Cell:
-        return MemoryCell(torch.zeros(numel, dtype=dtype, device=self.device, pin_memory=self._pinned))
+    def allocate(self, numel: int, dtype: torch.dtype) -> FlatBuffer:
+        return MemoryBuffer(torch.zeros(numel, dtype=dtype, device=self.device, pin_memory=self._pinned))
 
 
-class FileTier(Tier):
-    """One scratch file, which goes when the tier does. It is read and written, not mapped, so it is never resident."""
+class FileBackend(OffloadBackend):
+    """One scratch file, deleted with this object. It is not memory-mapped, so it uses no resident memory."""
 
     _ALIGNMENT = 4096
 
@@ -111,22 +111,22 @@ class FileTier(Tier):
                 f"nvme_path '{folder}' cannot be used ({error.strerror}). Point it to a folder that you can write to."
             ) from error
         self._end = 0
-        self._vacant: dict[int, list[int]] = {}
+        self._free: dict[int, list[int]] = {}
         weakref.finalize(self, _remove, self._descriptor, self._path, os.getpid())
 
-    def allocate(self, numel: int, dtype: torch.dtype) -> Cell:
+    def allocate(self, numel: int, dtype: torch.dtype) -> FlatBuffer:
         size = -(-numel * dtype.itemsize // self._ALIGNMENT) * self._ALIGNMENT
-        vacant = self._vacant.setdefault(size, [])
-        if vacant:
-            offset = vacant.pop()
+        free = self._free.setdefault(size, [])
+        if free:
+            offset = free.pop()
             zeros = torch.zeros(min(size, 1 << 22), dtype=torch.uint8, device=self.device)
             for start in range(0, size, 1 << 22):
                 self.write(offset + start, zeros[: size - start])
         else:
             offset = self._grow(size)
-        cell = _FileCell(self, offset, numel, dtype)
-        weakref.finalize(cell, vacant.append, offset)
-        return cell
+        buffer = _FileBuffer(self, offset, numel, dtype)
+        weakref.finalize(buffer, free.append, offset)
+        return buffer
 
     def read(self, offset: int, numel: int, dtype: torch.dtype) -> Tensor:
         values = scratch(numel * dtype.itemsize, torch.uint8, self.device, self._pinned)
@@ -166,33 +166,33 @@ class FileTier(Tier):
         )
 
 
-class _FileCell(Cell):
-    def __init__(self, tier: FileTier, offset: int, numel: int, dtype: torch.dtype) -> None:
-        self._tier = tier
+class _FileBuffer(FlatBuffer):
+    def __init__(self, backend: FileBackend, offset: int, numel: int, dtype: torch.dtype) -> None:
+        self._backend = backend
         self._offset = offset
         self.numel = numel
         self.dtype = dtype
 
     def read(self, start: int = 0, stop: int | None = None) -> Tensor:
         count = len(range(self.numel)[start:stop])
-        return self._tier.read(self._offset + start * self.dtype.itemsize, count, self.dtype)
+        return self._backend.read(self._offset + start * self.dtype.itemsize, count, self.dtype)
 
     def write(self, values: Tensor, start: int = 0) -> None:
         self.wait_for_copy()
         if start + values.numel() > self.numel:
             raise ValueError(f"{values.numel()} elements from {start} on do not fit into a cell of {self.numel}")
         if values.numel():
-            self._tier.write(self._offset + start * self.dtype.itemsize, values.detach().to("cpu", self.dtype))
+            self._backend.write(self._offset + start * self.dtype.itemsize, values.detach().to("cpu", self.dtype))
 
 
-def open_tier(offload: OffloadConfig | None, device: torch.device) -> Tier:
-    """The tier for one of `ZeroConfig.optimizer_offload` and `ZeroConfig.param_offload`."""
+def open_backend(offload: OffloadConfig | None, device: torch.device) -> OffloadBackend:
+    """The backend for one of `ZeroConfig.optimizer_offload` and `ZeroConfig.param_offload`."""
     if offload is None:
-        return MemoryTier(device)
+        return MemoryBackend(device)
     pinned = offload.pin_memory and device.type == "cuda"
     if offload.device == "nvme" and offload.nvme_path is not None:
-        return FileTier(offload.nvme_path.expanduser(), pinned)
-    return MemoryTier(torch.device("cpu"), pinned)
+        return FileBackend(offload.nvme_path.expanduser(), pinned)
+    return MemoryBackend(torch.device("cpu"), pinned)
 
 
 def _remove(descriptor: int, path: str, creator: int) -> None:

@@ -8,10 +8,12 @@ from typing import Any, get_args
 
 from pydantic import ValidationError
 
+from ckptsvc.errors import UsageError
+from ckptsvc.formats.settings import parse_settings
+
 from ..errors import ConfigError
 from ..log import warn
-from . import foreign
-from .jsonfile import read_json
+from . import deepspeed_keys
 from .models import Block, Config
 
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
@@ -21,20 +23,29 @@ def load_config(source: ConfigSource) -> Config:
     """Check a config, and log a warning for each part of it that has no effect. `source` is left unchanged."""
     if isinstance(source, Config):
         return source
-    raw = read_json(Path(source)) if isinstance(source, str | os.PathLike) else source
+    raw = _read_file(Path(source)) if isinstance(source, str | os.PathLike) else source
     if not isinstance(raw, Mapping):
         raise ConfigError(f"The config should be a dict, or a file with a JSON object, not a {type(raw).__name__}.")
-    sorter = _KeySorter()
-    settings = sorter.sort(raw, Config, "")
+    keys = _KeyFilter()
+    settings = keys.filter(raw, Config, "")
     try:
         config = Config.model_validate(settings)
     except ValidationError as error:
-        sorter.problems += [_describe(detail) for detail in error.errors()]
-    if sorter.problems:
-        raise ConfigError("\n  ".join(["The config cannot be used:", *sorter.problems]))
-    for message in (*sorter.warnings(), *_idle_offload(config)):
+        keys.problems += [_describe(detail) for detail in error.errors()]
+    if keys.problems:
+        raise ConfigError("\n  ".join(["The config cannot be used:", *keys.problems]))
+    for message in (*keys.warnings(), *_ignored_offload(config)):
         warn(message)
     return config
+
+
+def _read_file(path: Path) -> Any:
+    try:
+        return parse_settings(path.expanduser().read_bytes(), str(path))
+    except OSError as error:
+        raise ConfigError(f"Cannot read the config file {path}: {error.strerror}. Check the path.") from error
+    except UsageError as error:
+        raise ConfigError(str(error)) from None
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
@@ -44,7 +55,7 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
     return f"Did you mean {by_lower[close[0]]}?" if close else f"Choose from {', '.join(by_lower.values())}."
 
 
-class _KeySorter:
+class _KeyFilter:
     """Walks a raw config, keeping the keys that our models know and noting what became of the others."""
 
     def __init__(self) -> None:
@@ -53,17 +64,17 @@ class _KeySorter:
         self._ignored: list[str] = []
         self._defaulted: list[str] = []
 
-    def sort(self, raw: Mapping[str, Any], model: type[Block], prefix: str) -> dict[str, Any]:
+    def filter(self, raw: Mapping[str, Any], model: type[Block], prefix: str) -> dict[str, Any]:
         kept: dict[str, Any] = {}
         for key, value in raw.items():
             path = f"{prefix}{key}"
             if str(key).startswith(("_", "//", "#", "$")) or key == "comment":  # JSON's stand-ins for comments
                 continue
-            name = foreign.RENAMED.get(path) or foreign.DEPRECATED_OFFLOAD.get(path) or key
+            name = deepspeed_keys.RENAMED.get(path) or deepspeed_keys.DEPRECATED_OFFLOAD.get(path) or key
             if name != key and name in raw:
                 self.problems.append(f"{path} is an older form of {prefix}{name}, and both are set. Remove {key}.")
             elif name not in model.model_fields:
-                self._sort_foreign(path, value)
+                self._check_unmodelled(path, value)
             elif value is not None and not self._is_auto(path, value):
                 kept[name] = self._convert(path, value, _block_of(model, name), f"{prefix}{name}")
         return kept
@@ -76,7 +87,7 @@ class _KeySorter:
             yield f'These settings are "auto" and get their defaults: {", ".join(self._defaulted)}.'
 
     def _convert(self, path: str, value: Any, block: type[Block] | None, new_path: str) -> Any:
-        if path in foreign.DEPRECATED_OFFLOAD:
+        if path in deepspeed_keys.DEPRECATED_OFFLOAD:
             if not isinstance(value, bool):
                 self.problems.append(f"{path} is {value!r}, but it should be true or false.")
             device = "cpu" if value else "none"
@@ -92,30 +103,30 @@ class _KeySorter:
             return {key: item for key, item in value.items() if not self._is_auto(f"{path}.{key}", item)}
         if not value and path in ("optimizer", "scheduler"):
             return None
-        return self.sort(value, block, f"{new_path}.")
+        return self.filter(value, block, f"{new_path}.")
 
     def _is_auto(self, path: str, value: Any) -> bool:
-        if value is None and path in foreign.NO_DEFAULT:
+        if value is None and path in deepspeed_keys.NO_DEFAULT:
             self.problems.append(f"{path} is null. Give a number.")
         if not (isinstance(value, str) and value.strip().lower() == "auto"):
             return False
-        if path in foreign.NO_DEFAULT:
+        if path in deepspeed_keys.NO_DEFAULT:
             self.problems.append(f'{path} is "auto", which only the Hugging Face Trainer fills in. Give a number.')
         self._defaulted.append(path)
         return True
 
-    def _sort_foreign(self, path: str, value: Any) -> None:
-        if path in foreign.REFUSED:
-            harmless, cure = foreign.REFUSED[path]
+    def _check_unmodelled(self, path: str, value: Any) -> None:
+        if path in deepspeed_keys.REFUSED:
+            harmless, hint = deepspeed_keys.REFUSED[path]
             if value not in (harmless, None, "auto") and (harmless is True or not _is_off(value)):
-                self.problems.append(f"{path} is not implemented, and ignoring it would change results. {cure}.")
-        elif path in foreign.IGNORED:
-            usual = foreign.IGNORED[path]
+                self.problems.append(f"{path} is not implemented, and ignoring it would change results. {hint}.")
+        elif path in deepspeed_keys.IGNORED:
+            usual = deepspeed_keys.IGNORED[path]
             if value not in (usual, None, "auto") and (usual is True or not _is_off(value)):
                 self._ignored.append(path)
         elif path == "tensor_parallel" and isinstance(value, Mapping):
             for key in ("autotp_size", "tp_size"):
-                self._sort_foreign(f"{path}.{key}", value.get(key))
+                self._check_unmodelled(f"{path}.{key}", value.get(key))
         else:
             self.problems.append(f"{path} is not a known setting. {_likely_fix(path)}")
 
@@ -145,7 +156,7 @@ def _paths(model: type[Block], prefix: str = "") -> Iterator[str]:
 
 def _likely_fix(path: str) -> str:
     block, _, key = path.rpartition(".")
-    known = [*_paths(Config), *foreign.DEPRECATED_OFFLOAD, *foreign.IGNORED, *foreign.REFUSED]
+    known = [*_paths(Config), *deepspeed_keys.DEPRECATED_OFFLOAD, *deepspeed_keys.IGNORED, *deepspeed_keys.REFUSED]
     if path in known:
         return "Write it as nested blocks, not as one key with dots."
     known += [f"optimizer.params.{name}" for name in ("lr", "betas", "eps", "weight_decay", "momentum")]
@@ -174,7 +185,7 @@ def _describe(detail: Mapping[str, Any]) -> str:
     return f"{path} is {detail['input']!r}, but {message}."
 
 
-def _idle_offload(config: Config) -> Iterator[str]:
+def _ignored_offload(config: Config) -> Iterator[str]:
     zero = config.zero_optimization
     if zero.offload_optimizer.device != "none" and zero.optimizer_offload is None:
         yield "zero_optimization.offload_optimizer is ignored in stage 0. It needs stage 1, 2 or 3."

@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -21,53 +21,50 @@ from ckptsvc.wording import some
 from ..data import EpochSampler
 from ..errors import CheckpointError, PhaseError
 from ..log import log_dist, warn
-from ..zero.shard import Shard
-from . import randomness
-from .channel import Channel
-from .entries import EXTRA_STATE, entries_of
-from .fitting import fit_names, fit_optimizer
-from .reading import SharedAudit, TorchReader
-from .saving import leader_of
+from ..sharding.shard import Shard
+from .coordinator import Coordinator
+from .matching import match_names, match_optimizer
+from .reading import SharedChecksums, TorchReader
+from .state import EXTRA_STATE, RunState, restore_rng, state_entries
 from .values import like, torch_dtype
-
-if TYPE_CHECKING:
-    from ..engine import Engine
 
 
 @dataclass(frozen=True)
-class Wanted:
+class LoadOptions:
     strict: bool
     optimizer: bool
     scheduler: bool
     progress: bool  # counters and random state
 
 
-def load(engine: "Engine", channel: Channel, run: str, tag: str | None, wanted: Wanted) -> tuple[str, Any] | None:
+def load(
+    live: RunState, coordinator: Coordinator, run: str, tag: str | None, options: LoadOptions
+) -> tuple[str, Any] | None:
     """The step folder and its client state, or None if the run has saved nothing yet."""
-    model = engine._sharded
-    if any(shard.exposed for shard in model.shards.values()):
+    model = live.model
+    if any(shard.unsharded for shard in model.shards.values()):
         raise PhaseError(
             "load_checkpoint came inside GatheredParameters, whose weights would go stale. Leave it first."
         )
     doing = f"Loading from {run}"
-    folder, leaders = channel.decide(doing, lambda: leader_of(engine), lambda all: [_find(run, tag), sorted(set(all))])
+    folder, dp_roots = coordinator.run(doing, lambda: live.dp_root, lambda all: [_find(run, tag), sorted(set(all))])
     if folder is None:
         return None
     plans: list[_Loading] = []
 
     def plan() -> str:
-        catalog = _open(folder, leaders.index(leader_of(engine)), len(leaders))
-        plans.append(_Loading(engine, catalog, wanted))
+        catalog = _open(folder, dp_roots.index(live.dp_root), len(dp_roots))
+        plans.append(_Loading(live, catalog, options))
         return catalog.path
 
-    channel.decide(doing, plan)
+    coordinator.run(doing, plan)
     try:
-        channel.decide(doing, plans[0].apply, plans[0].settle)
+        coordinator.run(doing, plans[0].apply, plans[0].settle)
     except CheckpointError as error:
         raise CheckpointError(
             f"{error} The engine is partly loaded: load another checkpoint before using it."
         ) from error
-    model.publish()
+    model.gather_replicas()
     for warning in plans[0].warnings:
         warn(warning)
     log_dist(f"Loaded {folder}")
@@ -101,57 +98,57 @@ def _open(folder: str, part: int, parts: int) -> Catalog:
 
 
 class _Loading:
-    def __init__(self, engine: "Engine", catalog: Catalog, wanted: Wanted) -> None:
+    def __init__(self, live: RunState, catalog: Catalog, options: LoadOptions) -> None:
         """Raises for whatever does not fit, and changes nothing."""
-        self._engine = engine
+        self._live = live
         self._catalog = catalog
-        self._wanted = wanted
+        self._options = options
         self._store = Store()
-        self._checks = SharedAudit(catalog)
-        self._entries = entries_of(engine._sharded)
-        self._fit = fit_names(catalog, self._entries, wanted.strict)
-        self._training = engine._sharded.training
-        if wanted.optimizer and self._training is not None:
-            fit_optimizer(catalog, self._training, self._fit)
-        replicas = engine._sharded.replicas
-        self._same_ranks = catalog.training.world_size == replicas.size
-        self._extras = extras = read_extras(self._store, catalog, replicas.rank if self._same_ranks else 0)
+        self._checks = SharedChecksums(catalog)
+        self._entries = state_entries(live.model)
+        self._plan = match_names(catalog, self._entries, options.strict)
+        self._trainer = live.trainer
+        if options.optimizer and self._trainer is not None:
+            match_optimizer(catalog, self._trainer, self._plan)
+        dp_group = live.model.dp_group
+        self._same_ranks = catalog.training.world_size == dp_group.size
+        self._extras = extras = read_extras(self._store, catalog, dp_group.rank if self._same_ranks else 0)
         with self._store.reader() as reader:
             tensors = TorchReader(reader, audit := ChecksumVerifier(extras.checksums))
             trees = [extras.client_state, extras.scheduler, extras.module, extras.random]
             self.client_state, self._scheduler, self._module, self._random = tensors.tree(trees)
             audit.finish(reader, UnreadBytes.READ_IF_CHEAP)
-        self.warnings = [*catalog.warnings, *self._fit.warnings, *self._check_scheduler(), *self._check_the_rest()]
+        self.warnings = [*catalog.warnings, *self._plan.warnings, *self._check_scheduler(), *self._check_the_rest()]
 
     def apply(self) -> Any:
         """Returns what `settle` needs of this rank."""
-        engine, training = self._engine, self._training
-        engine._sharded.absorb_edits()
+        live, trainer = self._live, self._trainer
+        live.model.sync_from_params()
         with self._store.reader() as reader, torch.no_grad():
             tensors = TorchReader(reader, self._checks.audit)
-            for shard, parameter in self._fit.parameters.items():
+            for shard, parameter in self._plan.parameters.items():
                 self._load_parameter(tensors, shard, parameter)
-            buffers = {name: p for name, p in self._fit.buffers.items() if name not in self._module}
+            buffers = {name: p for name, p in self._plan.buffers.items() if name not in self._module}
             for name, parameter in buffers.items():
-                self._set_entry(name, tensors.whole(parameter.weight))
+                self._set_entry(name, tensors.full(parameter.weight))
             report = self._checks.report(reader)
-            for name in self._module.keys() & {*self._fit.buffers, *self._entries.others}:
+            for name in self._module.keys() & {*self._plan.buffers, *self._entries.others}:
                 self._set_entry(name, self._module[name])
-        if self._wanted.scheduler and self._scheduler is not None and hasattr(engine.lr_scheduler, "load_state_dict"):
-            engine.lr_scheduler.load_state_dict(like(self._scheduler, engine.lr_scheduler.state_dict()))
+        if self._options.scheduler and self._scheduler is not None and hasattr(live.scheduler, "load_state_dict"):
+            live.scheduler.load_state_dict(like(self._scheduler, live.scheduler.state_dict()))
             # torch's schedulers leave the rate to the optimizer's state, which may not be wanted or may lack it.
-            rates = getattr(engine.lr_scheduler, "_last_lr", ())
-            for group, rate in zip(getattr(engine.optimizer, "param_groups", ()), rates, strict=False):
+            rates = getattr(live.scheduler, "_last_lr", ())
+            for group, rate in zip(trainer.updater.optimizer.param_groups if trainer else (), rates, strict=False):
                 group["lr"] = like(rate, group["lr"])
-        if training is not None:
-            training.zero_grad()
+        if trainer is not None:
+            trainer.zero_grad()
             for group, settings in zip(
-                training.updater.optimizer.param_groups, self._fit.hyperparameters, strict=False
+                trainer.updater.optimizer.param_groups, self._plan.hyperparameters, strict=False
             ):
                 group.update(settings)
-            if self._wanted.optimizer and self._extras.loss_scaler:
-                training.scaler.load_state_dict(self._extras.loss_scaler)
-        if self._wanted.progress:
+            if self._options.optimizer and self._extras.loss_scaler:
+                trainer.scaler.load_state_dict(self._extras.loss_scaler)
+        if self._options.progress:
             self._restore_progress()
         return report
 
@@ -160,47 +157,46 @@ class _Loading:
             self._checks.settle(reports, reader)
 
     def _load_parameter(self, tensors: TorchReader, shard: Shard, parameter: Parameter) -> None:
-        restores_state = shard in self._fit.scalars
+        restores_state = shard in self._plan.scalars
         if restores_state:  # even if it is frozen now, since the script may let it train again
-            assert self._training is not None
-            self._training.updater.give_master(shard)
-        tensors.row(parameter.weight, shard.split, shard.master or shard.weight, shard.assign_fragment)
-        if self._training is None or not restores_state:
+            assert self._trainer is not None
+            self._trainer.updater.create_master(shard)
+        tensors.read_fragment(parameter.weight, shard.split, shard.master or shard.weight, shard.assign_fragment)
+        if self._trainer is None or not restores_state:
             return
-        shard.scalars = self._fit.scalars[shard]
-        shard.state = {key: cell for key, cell in shard.state.items() if key in parameter.states}
+        shard.scalars = self._plan.scalars[shard]
+        shard.state = {key: buffer for key, buffer in shard.state.items() if key in parameter.states}
         for key, state in parameter.states.items():
             if state.shape == tuple(shard.shape):
                 assert shard.master is not None
                 dtype = shard.master.dtype if state.dtype.is_float else torch_dtype(state.dtype)
-                cell = self._training.updater.state_cell(shard, key, dtype)
-                tensors.row(state, shard.split, cell, cell.write)
+                buffer = self._trainer.updater.state_buffer(shard, key, dtype)
+                tensors.read_fragment(state, shard.split, buffer, buffer.write)
             else:
-                shard.scalars[key] = tensors.whole(state).to(self._engine.device)
+                shard.scalars[key] = tensors.full(state).to(self._live.device)
 
     def _set_entry(self, name: str, value: Any) -> None:
         if name.endswith(EXTRA_STATE):
-            self._engine.module.get_submodule(name.rpartition(".")[0]).set_extra_state(value)
+            self._live.model.module.get_submodule(name.rpartition(".")[0]).set_extra_state(value)
         elif name in self._entries.tensors:
             self._entries.tensors[name].copy_(value)
 
     def _restore_progress(self) -> None:
-        engine, saved = self._engine, self._catalog.training
-        engine.global_steps, engine.skipped_steps = saved.step or 0, saved.skipped_steps or 0
-        engine.global_samples = saved.samples or 0
-        engine.micro_steps = engine.global_steps * engine.gradient_accumulation_steps()
+        live, saved = self._live, self._catalog.training
+        live.steps, live.skipped_steps = saved.step or 0, saved.skipped_steps or 0
+        live.samples = saved.samples or 0
         if self._random and self._same_ranks:
-            randomness.restore(engine, self._random)
-        sampler = getattr(engine.training_dataloader, "sampler", None)
+            restore_rng(live.device, self._random)
+        sampler = live.sampler
         position = self._extras.position
         if position.get("epoch") is not None and isinstance(sampler, EpochSampler):
             sampler.set_epoch(position["epoch"])
-        if self._training is not None and self._wanted.optimizer:
-            self._training.resume(engine.global_steps - engine.skipped_steps, position.get("gradient_order"))
+        if self._trainer is not None and self._options.optimizer:
+            self._trainer.resume(live.steps - live.skipped_steps, position.get("gradient_order"))
 
     def _check_scheduler(self) -> list[str]:
-        scheduler = self._engine.lr_scheduler
-        if not self._wanted.scheduler or not hasattr(scheduler, "load_state_dict"):
+        scheduler = self._live.scheduler
+        if not self._options.scheduler or not hasattr(scheduler, "load_state_dict"):
             return []
         if self._scheduler is None:
             return [f"The checkpoint has no scheduler, so {type(scheduler).__name__} stays where it is."]
@@ -225,16 +221,16 @@ class _Loading:
         places = {*self._entries.others, *self._entries.tensors}
         if dropped := [name for name in self._module if name not in places]:
             warnings.append(f"The model has no place for {some(dropped)}.")
-        if self._wanted.progress and (advice := _batch_advice(self._catalog, self._engine)):
+        if self._options.progress and (advice := _batch_advice(self._catalog, self._live)):
             warnings.append(advice)
         return warnings
 
 
-def _batch_advice(catalog: Catalog, engine: "Engine") -> str | None:
-    saved, now = global_batch_size(catalog.training), engine.train_batch_size()
+def _batch_advice(catalog: Catalog, live: RunState) -> str | None:
+    saved, now = global_batch_size(catalog.training), live.batch.total
     if saved is None or saved == now:
         return None
-    ranks, micro = engine._sharded.replicas.size, engine.train_micro_batch_size_per_gpu()
+    ranks, micro = live.model.dp_group.size, live.batch.micro
     nearest = nearest_batch(saved, ranks, micro)
     change = f"The global batch size was {saved} and is now {now}"
     if nearest.size == now:

@@ -16,11 +16,11 @@ from ckptsvc.storage import Store
 from ckptsvc.wording import some
 
 from ..errors import CheckpointError
-from .fitting import restored_hyperparameters
+from .matching import restored_hyperparameters
 from .reading import TorchReader
 
 # An optimizer that lacks one of these, where the saved one has it, is of another kind.
-_TELLING = {"betas", "momentum", "alpha", "rho", "lr_decay", "etas", "lambd"}
+_DISTINCTIVE_KEYS = {"betas", "momentum", "alpha", "rho", "lr_decay", "etas", "lambd"}
 
 
 def load_optimizer(optimizer: Optimizer, model: nn.Module, source: str | os.PathLike[str]) -> int | None:
@@ -66,7 +66,7 @@ def _read_state_dict(store: Store, catalog: Catalog, optimizer: Optimizer, model
             members = {index: saved[p] for index, p in zip(group["params"], live["params"], strict=True) if p in saved}
             group.update(_hyperparameters(catalog, list(members.values()), live))
             for index, parameter in members.items():
-                states = {name: tensors.whole(tensor) for name, tensor in parameter.states.items()}
+                states = {name: tensors.full(tensor) for name, tensor in parameter.states.items()}
                 if states or parameter.scalars:
                     state_dict["state"][index] = {**parameter.scalars, **states}
         audit.finish(reader, UnreadBytes.READ)
@@ -115,7 +115,7 @@ def _hyperparameters(catalog: Catalog, members: list[Parameter], live: dict[str,
             f"{members[0].name} and {other.name} are in one group of the optimizer, but had different hyperparameters "
             f"in {catalog.path}. Group the parameters as the run did: `ckptsvc inspect` shows how."
         )
-    if foreign := sorted(settings.keys() & _TELLING - live.keys()):
+    if foreign := sorted(settings.keys() & _DISTINCTIVE_KEYS - live.keys()):
         raise CheckpointError(
             f"{catalog.path} is from an optimizer with {some(foreign)}. Use the kind that the run used."
         )

@@ -1,5 +1,6 @@
 """Loads Hugging Face weights into a sharded model, each rank reading only what it holds."""
 
+import json
 import os
 import re
 from collections.abc import Callable, Iterable
@@ -11,15 +12,20 @@ from torch import Tensor, nn
 
 from ckptsvc.catalog import Tensor as Stored
 from ckptsvc.errors import CkptsvcError
+from ckptsvc.formats.safetensors.reader import read_catalog
+from ckptsvc.formats.torchfile import StoredTensor, TorchFiles
 from ckptsvc.reading import ChecksumVerifier
 from ckptsvc.storage import Store
 from ckptsvc.wording import some
 
 from ..errors import CheckpointError
 from ..log import warn
-from ..zero.shard import shard_of
-from .pretrained_files import list_tensors
+from ..sharding.shard import shard_of
 from .reading import TorchReader
+
+_INDEX = ".index.json"
+# In the order in which transformers prefers them, each with the pattern of its shards.
+_MODEL_FILES = {"model.safetensors": "model-*.safetensors", "pytorch_model.bin": "pytorch_model-*.bin"}
 
 
 def load_pretrained(model: nn.Module, path: str | os.PathLike[str], *, allow_missing: Iterable[str] = ()) -> None:
@@ -33,8 +39,34 @@ def load_pretrained(model: nn.Module, path: str | os.PathLike[str], *, allow_mis
     patterns = [allow_missing] if isinstance(allow_missing, str) else list(allow_missing)
     store = Store()
     plan: list[tuple[Tensor, Stored]] = []
-    _on_every_rank(lambda: plan.extend(_plan(module, list_tensors(store, path), patterns)), module)
+    _on_every_rank(lambda: plan.extend(_plan(module, _list_tensors(store, path), patterns)), module)
     _on_every_rank(lambda: _load(store, plan), module)
+
+
+def model_files(module: nn.Module) -> dict[str, bytes]:
+    """Of the first Hugging Face model in `module`, which a script may have wrapped in a module of its own."""
+    files = {}
+    for part in module.modules():
+        adapters = vars(part).get("peft_config")
+        if isinstance(adapters, dict) and len(adapters) == 1:
+            (adapter,) = adapters.values()
+            files["adapter_config.json"] = _render(adapter.to_dict() | {"inference_mode": True})
+        config: Any = vars(part).get("config")
+        if hasattr(type(part), "save_pretrained") and hasattr(config, "to_json_string"):
+            settings = json.loads(config.to_json_string())
+            files["config.json"] = _render(settings | {"architectures": [type(part).__name__]})
+            generation: Any = vars(part).get("generation_config")
+            if hasattr(generation, "to_json_string"):
+                files["generation_config.json"] = generation.to_json_string().encode()
+            break
+    return files
+
+
+def _render(settings: dict[str, Any]) -> bytes:
+    def otherwise(value: Any) -> Any:
+        return sorted(value) if isinstance(value, set) else str(value)
+
+    return json.dumps(settings, indent=2, sort_keys=True, default=otherwise).encode() + b"\n"
 
 
 def _plan(module: nn.Module, stored: dict[str, Stored], allow_missing: list[str]) -> list[tuple[Tensor, Stored]]:
@@ -44,7 +76,7 @@ def _plan(module: nn.Module, stored: dict[str, Stored], allow_missing: list[str]
     aliases: dict[int, list[str]] = {}
     for name, tensor in targets.items():
         aliases.setdefault(id(tensor), []).append(name)
-    plan, missing, misshapen = [], [], []
+    plan, missing, wrong_shape = [], [], []
     for names in aliases.values():
         tensor = targets[names[0]]
         entry = next((by_name[name] for name in names if name in by_name), None)
@@ -55,11 +87,11 @@ def _plan(module: nn.Module, stored: dict[str, Stored], allow_missing: list[str]
         elif entry is None:
             missing.append(names[0])
         else:
-            misshapen.append(f"{names[0]} ({entry.shape} in the file, {tuple(tensor.shape)} in the model)")
+            wrong_shape.append(f"{names[0]} ({entry.shape} in the file, {tuple(tensor.shape)} in the model)")
     obsolete = getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ()  # such as GPT-2's causal masks
     unused = [name for name in by_name if name not in targets and not any(re.search(key, name) for key in obsolete)]
-    if missing or misshapen:
-        found = {"Missing": missing, "In another shape": misshapen, "In the files but not in the model": unused}
+    if missing or wrong_shape:
+        found = {"Missing": missing, "In another shape": wrong_shape, "In the files but not in the model": unused}
         raise CheckpointError(
             "The weights do not fit the model, and nothing was loaded. "
             + "".join(f"{kind}: {some(names)}. " for kind, names in found.items() if names)
@@ -76,10 +108,10 @@ def _load(store: Store, plan: list[tuple[Tensor, Stored]]) -> None:
         tensors = TorchReader(reader, ChecksumVerifier({}))
         for tensor, stored in plan:
             shard = shard_of(tensor)
-            if shard is not None and shard.partitioned and not shard.exposed:
-                tensors.row(stored, shard.split, shard.master or shard.weight, shard.assign_fragment)
+            if shard is not None and shard.partitioned and not shard.unsharded:
+                tensors.read_fragment(stored, shard.split, shard.master or shard.weight, shard.assign_fragment)
             else:
-                (tensor.detach().copy_ if shard is None else shard.assign)(tensors.whole(stored))
+                (tensor.detach().copy_ if shard is None else shard.assign)(tensors.full(stored))
 
 
 def _on_every_rank(action: Callable[[], None], module: nn.Module) -> None:
@@ -90,7 +122,7 @@ def _on_every_rank(action: Callable[[], None], module: nn.Module) -> None:
         action()
     except (OSError, CkptsvcError, CheckpointError) as error:
         failure = error
-    failures = shard.replicas.sum([failure is not None])[0] if shard is not None else 0
+    failures = shard.dp_group.sum([failure is not None])[0] if shard is not None else 0
     if failure is not None:
         raise CheckpointError(str(failure)) from failure.__cause__
     if failures:
@@ -128,3 +160,60 @@ def _transformers_renamings(module: Any) -> list[Any]:
         if matched_pattern is not None and renamed == name:
             raise CheckpointError(f"transformers converts {name} as it loads. Call from_pretrained under zero.Init.")
     return [rule for rule in rules if isinstance(rule, WeightRenaming)]
+
+
+def _list_tensors(store: Store, source: str | os.PathLike[str]) -> dict[str, Stored]:
+    path = _locate(source)
+    if path.removesuffix(_INDEX).endswith(".safetensors"):
+        return {name: parameter.weight for name, parameter in read_catalog(store, path).parameters.items()}
+    tensors: dict[str, Stored] = {}
+    with store.reader() as reader:
+        for shard in _shards_named_by(path) if path.endswith(_INDEX) else [path]:
+            file = TorchFiles(reader).open(store.file(shard))
+            entries = file.root.items() if type(file.root) is dict else ()
+            found = {str(name): file.tensor(value) for name, value in entries if type(value) is StoredTensor}
+            if not found:
+                raise CheckpointError(f"{shard} is not a state dict. Give a file of torch.save(model.state_dict()).")
+            tensors |= found
+    return tensors
+
+
+def _locate(source: str | os.PathLike[str]) -> str:
+    """The model's one file, or the index of its shards."""
+    path = os.path.abspath(os.path.expanduser(source))
+    if os.path.isfile(path):
+        return path
+    found = _model_file_in(path) if os.path.isdir(path) else _download(source)
+    if found is None:
+        raise CheckpointError(
+            f"{source} holds neither {' nor '.join(_MODEL_FILES)}, nor an index of their shards. Give the file itself, "
+            "or use engine.load_checkpoint for a checkpoint."
+        )
+    return found
+
+
+def _model_file_in(folder: str) -> str | None:
+    paths = (os.path.join(folder, name + suffix) for name in _MODEL_FILES for suffix in ("", _INDEX))
+    return next(filter(os.path.isfile, paths), None)
+
+
+def _download(name: str | os.PathLike[str]) -> str | None:
+    if not isinstance(name, str) or name.startswith((".", "/", "~")) or name.count("/") > 1:
+        raise CheckpointError(f"{name} does not exist. Give a model's folder, file, or name on the Hub.")
+    try:
+        from huggingface_hub import snapshot_download
+
+        for file, shards in _MODEL_FILES.items():
+            if found := _model_file_in(snapshot_download(name, allow_patterns=[file, file + _INDEX, shards])):
+                return found
+    except (ImportError, OSError, ValueError) as error:
+        raise CheckpointError(f"{name} is no file or folder, and cannot be fetched from the Hub: {error}") from error
+    return None
+
+
+def _shards_named_by(index: str) -> list[str]:
+    with open(index, "rb") as file:
+        try:
+            return sorted({os.path.join(os.path.dirname(index), n) for n in json.load(file)["weight_map"].values()})
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise CheckpointError(f"{index} has no weight_map that names files. Fetch it again.") from None

@@ -10,9 +10,9 @@ from ckptsvc.reading import ChecksumVerifier, TensorReader, UnreadBytes
 from ckptsvc.reading.checksums import ChecksumRecorder
 from ckptsvc.storage import Reader
 
-from ..heap import as_bytes
-from ..offload import Cell, MemoryCell
-from ..zero.shard import Split
+from ..memory import as_bytes
+from ..offload import FlatBuffer, MemoryBuffer
+from ..sharding.shard import Split
 from .values import torch_dtype
 
 _WINDOW = 1 << 18  # elements; small enough to be in the processor's cache still for the checksum and the cast
@@ -22,7 +22,7 @@ class TorchReader:
     def __init__(self, reader: Reader, audit: ChecksumVerifier) -> None:
         self._tensors = TensorReader(reader, audit)
 
-    def whole(self, tensor: Tensor) -> torch.Tensor:
+    def full(self, tensor: Tensor) -> torch.Tensor:
         values = torch.empty(tensor.shape, dtype=torch_dtype(tensor.dtype), device="cpu")
         self._fill(tensor, 0, values)
         return values
@@ -30,20 +30,22 @@ class TorchReader:
     def tree(self, value: Any) -> Any:
         """The same tree with torch's tensors in place of the catalog's."""
         if isinstance(value, Tensor):
-            return self.whole(value)
+            return self.full(value)
         if type(value) is dict:
             return {key: self.tree(item) for key, item in value.items()}
         return type(value)(map(self.tree, value)) if type(value) in (list, tuple) else value
 
-    def row(self, tensor: Tensor, split: Split, cell: Cell, write: Callable[[torch.Tensor, int], None]) -> None:
+    def read_fragment(
+        self, tensor: Tensor, split: Split, buffer: FlatBuffer, write: Callable[[torch.Tensor, int], None]
+    ) -> None:
         """Pass this rank's fragment to `write` in windows, read straight into `cell` where that is host memory."""
         dtype = torch_dtype(tensor.dtype)
-        in_place = isinstance(cell, MemoryCell) and cell.tensor.device.type == "cpu" and cell.dtype == dtype
-        cell.wait_for_copy()
-        spare = torch.empty(0 if in_place else min(_WINDOW, split.length), dtype=dtype, device="cpu")
-        for start in range(0, split.length, _WINDOW):
-            stop = min(start + _WINDOW, split.length)
-            values = cell.read(start, stop) if in_place else spare[: stop - start]
+        in_place = isinstance(buffer, MemoryBuffer) and buffer.tensor.device.type == "cpu" and buffer.dtype == dtype
+        buffer.wait_for_copy()
+        spare = torch.empty(0 if in_place else min(_WINDOW, split.fragment_numel), dtype=dtype, device="cpu")
+        for start in range(0, split.fragment_numel, _WINDOW):
+            stop = min(start + _WINDOW, split.fragment_numel)
+            values = buffer.read(start, stop) if in_place else spare[: stop - start]
             self._fill(tensor, split.start + start, values)
             write(values, start)
 
@@ -51,7 +53,7 @@ class TorchReader:
         self._tensors.read_into(tensor, start, as_bytes(values).numpy().data, tensor.dtype)
 
 
-class SharedAudit:
+class SharedChecksums:
     """Checksums of what all ranks read together.
 
     A rank checks our own small blocks by itself. DeepSpeed has one CRC for a whole partition, of which every rank reads

@@ -6,10 +6,9 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from ckptsvc.formats.latest import LATEST
@@ -19,20 +18,18 @@ from ckptsvc.formats.native.shards import ShardPlan
 from ..accelerator import SideStream, get_accelerator
 from ..errors import CheckpointError
 from ..log import logger, warn
-from ..zero.model import Phase
-from .channel import Channel
-from .model_files import model_files
+from ..training.trainer import Phase
+from .coordinator import Coordinator
+from .pretrained import model_files
 from .snapshot import Snapshot
+from .state import RunState
 
-if TYPE_CHECKING:
-    from ..engine import Engine
-
-_ROOM_TO_GROW = 1 << 16  # bytes, for client state that gets longer
+_SPARE_BYTES = 1 << 16  # bytes, for client state that gets longer
 _UNREPORTED: set["PendingSave"] = set()
 
 
 @dataclass(frozen=True)
-class Request:
+class SaveOptions:
     run: str
     tag: str
     client_state: Any
@@ -97,9 +94,8 @@ def _fail_the_process_for_unreported_errors() -> None:
 
 
 class Saver:
-    def __init__(self, engine: "Engine", channel: Channel) -> None:
-        self._engine = engine
-        self._channel = channel
+    def __init__(self, coordinator: Coordinator) -> None:
+        self._coordinator = coordinator
         self._pending: PendingSave | None = None
         self._copy = torch.empty(0, dtype=torch.uint8, device="cpu")
         self.resumed_from: set[str] = set()
@@ -109,47 +105,48 @@ class Saver:
             self._pending.wait()
 
     def join(self) -> None:
-        """Free the channel. An error stays for whoever waits."""
+        """Free the coordinator. An error stays for whoever waits."""
         if self._pending is not None:
             self._pending._thread.join()
 
-    def save(self, request: Request, in_background: bool) -> PendingSave | None:
+    def save(self, live: RunState, options: SaveOptions, in_background: bool) -> PendingSave | None:
         jobs: list[_Job] = []
         copied = threading.Event()
 
         def prepare() -> Any:
             self.wait()  # inside the decision, since some ranks may have taken its error already
-            request.check()
-            snapshot = Snapshot(self._engine, request.client_state, request.exclude_frozen)
-            data = self._start_copy(snapshot, copied) if in_background else snapshot.pieces
-            jobs.append(_Job(self._engine, self._channel, request, snapshot, data, set(self.resumed_from)))
-            return {"tag": request.tag, "leader": jobs[0].leader, "rows": snapshot.rows_digest}
+            options.check()
+            snapshot = Snapshot(live, options.client_state, options.exclude_frozen)
+            data = self._start_copy(live.device, snapshot, copied) if in_background else snapshot.pieces
+            jobs.append(_Job(live, self._coordinator, options, snapshot, data, set(self.resumed_from)))
+            return {"tag": options.tag, "dp_root": jobs[0].dp_root, "layout": snapshot.layout_digest}
 
         try:
-            self._channel.decide(f"Saving {request.tag}", prepare, _require_agreement)
+            self._coordinator.run(f"Saving {options.tag}", prepare, _require_agreement)
             if in_background:
                 self._pending = PendingSave(jobs[0].run)
         except BaseException:
             copied.set()  # no copy will come, and training must not wait for one
             raise
-        training = self._engine._sharded.training
-        if training is not None and training.phase is not Phase.NO_GRADIENTS:
-            warn(f"{request.tag} is saved in the middle of a step, without the gradients accumulated so far.")
+        trainer = live.trainer
+        if trainer is not None and trainer.phase is not Phase.NO_GRADIENTS:
+            warn(f"{options.tag} is saved in the middle of a step, without the gradients accumulated so far.")
         if in_background:
             return self._pending
         jobs[0].run()
         return None
 
-    def _start_copy(self, snapshot: Snapshot, copied: threading.Event) -> Callable[[], Iterable[Tensor]]:
+    def _start_copy(
+        self, device: torch.device, snapshot: Snapshot, copied: threading.Event
+    ) -> Callable[[], Iterable[Tensor]]:
         """The buffer is kept for the next save: fresh memory is several times slower to fill."""
         size = snapshot.plan.size - len(snapshot.plan.head)
         if self._copy.numel() < size:
             self._copy = self._copy.new_empty(0)  # freed before the larger one is made
-            pinned = self._engine.device.type == "cuda"
-            self._copy = torch.empty(size + _ROOM_TO_GROW, dtype=torch.uint8, device="cpu", pin_memory=pinned)
+            pinned = device.type == "cuda"
+            self._copy = torch.empty(size + _SPARE_BYTES, dtype=torch.uint8, device="cpu", pin_memory=pinned)
         get_accelerator().synchronize()
         copy_the_rest = snapshot.start_copy(self._copy, copied)
-        device = self._engine.device
 
         def finish() -> list[Tensor]:
             try:
@@ -162,18 +159,13 @@ class Saver:
         return finish
 
 
-def leader_of(engine: "Engine") -> int:
-    """The first global rank that holds the same part of the model as this one."""
-    return dist.get_global_rank(engine._sharded.replicas.group, 0)
-
-
 def _require_agreement(reports: list[dict[str, Any]]) -> None:
     for rank, report in enumerate(reports):
         if report["tag"] != reports[0]["tag"]:
             raise CheckpointError(f"Rank {rank} gave the tag {report['tag']!r}. Give every rank the same.")
-        if report["rows"] != reports[report["leader"]]["rows"]:
+        if report["layout"] != reports[report["dp_root"]]["layout"]:
             raise CheckpointError(
-                f"Rank {rank} has other parameters or optimizer states than rank {report['leader']}. Freeze the same "
+                f"Rank {rank} has other parameters or optimizer states than rank {report['dp_root']}. Freeze the same "
                 "parameters and pass the same arguments on every rank."
             )
 
@@ -183,54 +175,54 @@ class _Job:
 
     def __init__(
         self,
-        engine: "Engine",
-        channel: Channel,
-        request: Request,
+        live: RunState,
+        coordinator: Coordinator,
+        options: SaveOptions,
         snapshot: Snapshot,
         data: Callable[[], Iterable[Tensor]],
         protected: set[str],
     ) -> None:
-        self.leader = leader_of(engine)
-        self._channel = channel
-        self._request = request
+        self.dp_root = live.dp_root
+        self._coordinator = coordinator
+        self._options = options
         self._plan: ShardPlan = snapshot.plan
         self._data = data
         self._pieces: Iterable[Tensor] = ()
         self._protected = protected
-        self._replica = engine._sharded.replicas.rank
+        self._replica = live.model.dp_group.rank
         self._part = snapshot.describe_part() if self._replica == 0 else None
-        self._run = snapshot.describe_run() if channel.rank == 0 else {}
-        self._assets = model_files(engine.module) if channel.rank == 0 else {}
+        self._run = snapshot.describe_run() if coordinator.rank == 0 else {}
+        self._assets = model_files(live.model.module) if coordinator.rank == 0 else {}
 
     def run(self) -> None:
-        request, channel = self._request, self._channel
-        doing = f"Saving {request.tag}"
+        options, coordinator = self._options, self._coordinator
+        doing = f"Saving {options.tag}"
 
         def take_data() -> None:
             self._pieces = self._data()
 
         def begin(_: Any) -> Any:
-            save = Save.begin(request.run, request.tag)
+            save = Save.begin(options.run, options.tag)
             return [save.sequence, save.id]
 
-        save = Save(request.run, request.tag, *channel.decide(doing, take_data, begin))
-        channel.decide(doing, lambda: self._write(save), lambda reports: self._commit(save, reports), save.tidy)
+        save = Save(options.run, options.tag, *coordinator.run(doing, take_data, begin))
+        coordinator.run(doing, lambda: self._write(save), lambda reports: self._commit(save, reports), save.tidy)
 
     def _write(self, save: Save) -> Any:
-        file = self._plan.write(save.shard_path(self._channel.rank, self._channel.size), self._on_the_host())
-        return {"leader": self.leader, "replica": self._replica, "file": file, "part": self._part}
+        file = self._plan.write(save.shard_path(self._coordinator.rank, self._coordinator.size), self._on_the_host())
+        return {"dp_root": self.dp_root, "replica": self._replica, "file": file, "part": self._part}
 
     def _on_the_host(self) -> Iterator[memoryview]:
         return (piece.cpu().numpy().data for piece in self._pieces)
 
     def _commit(self, save: Save, reports: list[dict[str, Any]]) -> None:
         parts: dict[int, dict[str, Any]] = {}
-        for report in sorted(reports, key=lambda report: (report["leader"], report["replica"])):
-            parts.setdefault(report["leader"], {"files": [], **(report["part"] or {})})["files"].append(report["file"])
-        save.commit({**self._run, "parts": list(parts.values())}, self._assets, self._request.move_latest)
+        for report in sorted(reports, key=lambda report: (report["dp_root"], report["replica"])):
+            parts.setdefault(report["dp_root"], {"files": [], **(report["part"] or {})})["files"].append(report["file"])
+        save.commit({**self._run, "parts": list(parts.values())}, self._assets, self._options.move_latest)
         logger.info(f"Saved {save.folder}")
-        if self._request.keep_last is not None:
+        if self._options.keep_last is not None:
             try:
-                prune(save.run, self._request.keep_last, {save.folder, *self._protected})
+                prune(save.run, self._options.keep_last, {save.folder, *self._protected})
             except OSError as error:
                 logger.warning(f"An old checkpoint could not be removed: {error}")

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import accumulate
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,38 +18,34 @@ from ckptsvc.formats.native.shards import ParameterSpec, ShardPlan, TensorSpec, 
 from ckptsvc.formats.safetensors.header import Entry
 
 from ..errors import CheckpointError
-from ..heap import as_bytes
 from ..log import warn
-from ..offload import Cell, MemoryCell
-from ..zero.shard import Shard, Split, shard_of
-from . import randomness
-from .entries import entries_of
+from ..memory import as_bytes
+from ..offload import FlatBuffer, MemoryBuffer
+from ..sharding.shard import Shard, Split, shard_of
+from .state import RunState, capture_rng, state_entries
 from .values import is_storable, plain, stored_dtype
-
-if TYPE_CHECKING:
-    from ..engine import Engine
 
 _WINDOW = 1 << 22  # elements that leave a device or an offload file at a time
 
 
 class _Range(NamedTuple):
-    cell: Cell
+    buffer: FlatBuffer
     start: int
     stop: int
     private: bool = False  # only the runtime can change it, and so can wait for a copy first
 
 
 class Snapshot:
-    def __init__(self, engine: "Engine", client_state: Any, exclude_frozen: bool) -> None:
+    def __init__(self, live: RunState, client_state: Any, exclude_frozen: bool) -> None:
         """Raises for whatever cannot be saved. It refers to the live tensors until `pieces` has been run through."""
-        self._engine = engine
-        self._replicas = engine._sharded.replicas
+        self._live = live
+        self._dp_group = live.model.dp_group
         self._sources: dict[str, _Range] = {}
         self._own: list[Entry] = []
-        engine._sharded.absorb_edits()
-        entries = entries_of(engine._sharded)
-        training = engine._sharded.training
-        groups = [] if training is None else training.updater.groups
+        live.model.sync_from_params()
+        entries = state_entries(live.model)
+        trainer = live.trainer
+        groups = [] if trainer is None else trainer.updater.groups
         self._group_of = {shard: number for number, shards in enumerate(groups) for shard in shards}
         self._first_names = entries.first_names
         self._trained: dict[Shard, str] = {}
@@ -58,23 +54,23 @@ class Snapshot:
         for name, tensor in entries.tensors.items():
             if (shard := shard_of(tensor)) is None:
                 buffers[name] = tensor
-                specs[name] = ParameterSpec("buffer", {WEIGHT: self._whole(name, WEIGHT, tensor)})
+                specs[name] = ParameterSpec("buffer", {WEIGHT: self._full(name, WEIGHT, tensor)})
             elif not exclude_frozen or shard.master is not None or tensor.requires_grad:
                 specs[name] = self._parameter(name, shard)
         if not isinstance(client_state, dict):
             raise CheckpointError(f"client_state must be a dict, not a {type(client_state).__name__}.")
         own = {
             "client_state": self._encode(client_state, "client_state"),
-            "random": self._encode(randomness.capture(engine), "the random state"),
-            "position": _position(engine),
-            "module": self._encode(entries.others | (buffers if self._replicas.rank else {}), "the state dict"),
+            "random": self._encode(capture_rng(live.device), "the random state"),
+            "position": _position(live),
+            "module": self._encode(entries.others | (buffers if self._dp_group.rank else {}), "the state dict"),
         }
-        self._scheduler = self._encode(_scheduler_state(engine), "the scheduler's state")
+        self._scheduler = self._encode(_scheduler_state(live), "the scheduler's state")
         self._specs = specs
-        self.plan = ShardPlan(specs, self._replicas.rank, self._replicas.size, self._own, own)
+        self.plan = ShardPlan(specs, self._dp_group.rank, self._dp_group.size, self._own, own)
 
     @property
-    def rows_digest(self) -> str:
+    def layout_digest(self) -> str:
         """Equal on the data-parallel ranks, or else one offset could not describe the rows of them all."""
         rows = [(n, s, t.dtype.name, t.shape) for n, p in self._specs.items() for s, t in p.tensors.items() if t.split]
         return hashlib.sha256(json.dumps(rows).encode()).hexdigest()
@@ -94,31 +90,31 @@ class Snapshot:
         }
 
     def _describe_groups(self) -> list[dict[str, Any]]:
-        training = self._engine._sharded.training
-        if training is None:
+        trainer = self._live.trainer
+        if trainer is None:
             return []
         return [
             {
                 "hyperparameters": {k: plain(v) for k, v in group.items() if k not in ("params", "param_names")},
                 "parameters": [self._trained[shard] for shard in shards if shard in self._trained],
             }
-            for group, shards in zip(training.updater.optimizer.param_groups, training.updater.groups, strict=True)
+            for group, shards in zip(trainer.updater.optimizer.param_groups, trainer.updater.groups, strict=True)
         ]
 
     def describe_run(self) -> dict[str, Any]:
-        engine = self._engine
-        training = engine._sharded.training
+        live = self._live
+        trainer = live.trainer
         return {
             "training": {
-                "step": engine.global_steps,
-                "skipped_steps": engine.skipped_steps,
-                "samples": engine.global_samples,
-                "stage": engine.zero_optimization_stage(),
-                "precision": "bf16" if engine.bfloat16_enabled() else "fp16" if engine.fp16_enabled() else "fp32",
-                "config": _effective_config(engine),
+                "step": live.steps,
+                "skipped_steps": live.skipped_steps,
+                "samples": live.samples,
+                "stage": live.model.zero.stage,
+                "precision": "bf16" if live.config.bf16.enabled else "fp16" if live.config.fp16.enabled else "fp32",
+                "config": _effective_config(live),
             },
             "scheduler": self._scheduler,
-            "loss_scaler": training.scaler.state_dict() if training and training.scaler.dynamic else None,
+            "loss_scaler": trainer.scaler.state_dict() if trainer and trainer.scaler.dynamic else None,
         }
 
     def pieces(self) -> Iterator[Tensor]:
@@ -141,23 +137,23 @@ class Snapshot:
         copy(private=False)
         for source in self._sources.values():
             if source.private:
-                source.cell.hold_until(copied)
+                source.buffer.block_writes_until(copied)
         return partial(copy, private=True)
 
     def _pieces_of(self, entry: Entry) -> Iterator[Tensor]:
-        cell, start, stop, _ = self._sources[entry.name]
+        buffer, start, stop, _ = self._sources[entry.name]
         for first in range(start, stop, _WINDOW):
-            yield as_bytes(cell.read(first, min(first + _WINDOW, stop)))
+            yield as_bytes(buffer.read(first, min(first + _WINDOW, stop)))
         if padding := entry.size - (stop - start) * entry.dtype.size:
             yield torch.zeros(padding, dtype=torch.uint8, device="cpu")
 
     def _parameter(self, name: str, shard: Shard) -> ParameterSpec:
-        cells = {WEIGHT: shard.master or shard.weight, **dict(sorted(shard.state.items()))}
-        tensors = {state: self._row(name, state, shard, cell) for state, cell in cells.items()}
+        buffers = {WEIGHT: shard.master or shard.weight, **dict(sorted(shard.state.items()))}
+        tensors = {state: self._add_shard(name, state, shard, buffer) for state, buffer in buffers.items()}
         scalars: dict[str, Any] = {}
         for state, value in shard.scalars.items():
             if isinstance(value, Tensor) and value.dim():  # such as Adafactor's statistics of rows
-                tensors[state] = self._whole(name, state, value)
+                tensors[state] = self._full(name, state, value)
             elif '"<' in json.dumps(scalars.setdefault(state, plain(value))):
                 raise CheckpointError(f"The optimizer's {state} of {name} is neither a tensor nor plain values.")
         if shard.master is None and not shard.param.requires_grad:
@@ -165,16 +161,16 @@ class Snapshot:
         self._trained[shard] = name
         return ParameterSpec("trainable", tensors, scalars, self._group_of.get(shard))
 
-    def _row(self, name: str, state: str, shard: Shard, cell: Cell) -> TensorSpec:
+    def _add_shard(self, name: str, state: str, shard: Shard, buffer: FlatBuffer) -> TensorSpec:
         """In stage 0 each rank has everything, and still writes only its row."""
-        spec = TensorSpec(stored_dtype(cell.dtype, name), tuple(shard.shape))
-        row = Split(shard.split.numel, self._replicas.size, self._replicas.rank)
+        spec = TensorSpec(stored_dtype(buffer.dtype, name), tuple(shard.shape))
+        row = Split(shard.split.numel, self._dp_group.size, self._dp_group.rank)
         start, stop = row.start - shard.split.start, row.stop - shard.split.start
-        private = shard.partitioned or cell is not shard.weight
-        self._sources[key_of(name, state, spec)] = _Range(cell, start, stop, private)
+        private = shard.partitioned or buffer is not shard.weight
+        self._sources[key_of(name, state, spec)] = _Range(buffer, start, stop, private)
         return spec
 
-    def _whole(self, name: str, state: str, tensor: Tensor) -> TensorSpec:
+    def _full(self, name: str, state: str, tensor: Tensor) -> TensorSpec:
         if not is_storable(tensor):
             raise CheckpointError(f"{name} is not a dense tensor of a dtype that safetensors has. Make it one.")
         spec = TensorSpec(stored_dtype(tensor.dtype, name), tuple(tensor.shape), split=False)
@@ -183,14 +179,14 @@ class Snapshot:
 
     def _encode(self, value: Any, where: str) -> Any:
         try:
-            return trees.encode(value, where, self._set_aside)
+            return trees.encode(value, where, self._store_tensor)
         except trees.Unsavable as error:
             raise CheckpointError(
                 f"{error}, which cannot be saved without a pickle. Use JSON values, tuples, bytes, dense tensors and "
                 "numeric arrays: vars(args) for a namespace, str(path) for a path."
             ) from None
 
-    def _set_aside(self, value: Any) -> dict[str, str] | None:
+    def _store_tensor(self, value: Any) -> dict[str, str] | None:
         kind = "$scalar" if isinstance(value, np.generic) else "$array" if type(value) is np.ndarray else "$tensor"
         if kind != "$tensor" and value.dtype.kind in "biufc":
             try:
@@ -206,31 +202,31 @@ class Snapshot:
 
 
 def _all_of(tensor: Tensor) -> _Range:
-    return _Range(MemoryCell(tensor.detach().reshape(-1)), 0, tensor.numel())
+    return _Range(MemoryBuffer(tensor.detach().reshape(-1)), 0, tensor.numel())
 
 
-def _scheduler_state(engine: "Engine") -> Any:
-    scheduler = engine.lr_scheduler
+def _scheduler_state(live: RunState) -> Any:
+    scheduler = live.scheduler
     if scheduler is not None and not hasattr(scheduler, "state_dict"):
         warn(f"{type(scheduler).__name__} has no state_dict, so it is not saved.")
         return None
     return None if scheduler is None else scheduler.state_dict()
 
 
-def _position(engine: "Engine") -> dict[str, Any]:
-    training = engine._sharded.training
+def _position(live: RunState) -> dict[str, Any]:
+    trainer = live.trainer
     return {
-        "epoch": getattr(getattr(engine.training_dataloader, "sampler", None), "epoch_to_resume", None),
-        "gradient_order": None if training is None else training.gradient_order,
+        "epoch": getattr(live.sampler, "epoch_to_resume", None),
+        "gradient_order": None if trainer is None else trainer.gradient_order,
     }
 
 
-def _effective_config(engine: "Engine") -> Any:
-    zero = engine._sharded.zero
-    config: dict[str, Any] = engine._settings.model_dump(exclude_none=True) | {
-        "train_batch_size": engine.train_batch_size(),
-        "train_micro_batch_size_per_gpu": engine.train_micro_batch_size_per_gpu(),
-        "gradient_accumulation_steps": engine.gradient_accumulation_steps(),
+def _effective_config(live: RunState) -> Any:
+    zero = live.model.zero
+    config: dict[str, Any] = live.config.model_dump(exclude_none=True) | {
+        "train_batch_size": live.batch.total,
+        "train_micro_batch_size_per_gpu": live.batch.micro,
+        "gradient_accumulation_steps": live.batch.accumulation,
     }
     for key, offload in (("offload_optimizer", zero.optimizer_offload), ("offload_param", zero.param_offload)):
         config["zero_optimization"][key] = {"device": "none" if offload is None else offload.device}

@@ -17,10 +17,10 @@ from torch import Tensor
 from ..collectives import batches
 from ..config.loading import did_you_mean
 from ..errors import PhaseError
-from ..offload import Cell
-from ..zero.model import Phase, ShardedModel
-from ..zero.shard import Shard, gather_whole, shard_of
-from ..zero.training import Training
+from ..offload import FlatBuffer
+from ..sharding.model import ShardedModel, model_of
+from ..sharding.shard import Shard, gather_full, shard_of
+from ..training.trainer import Phase, Trainer, trainer_of
 
 _WEIGHT = "weight"
 _GRAD = "grad"
@@ -34,10 +34,10 @@ def safe_get_full_tensors(params: Iterable[Tensor], state: str = _WEIGHT) -> lis
     if shards and state == _GRAD:
         _gradients_of(shards[0], collective=True)
     found = [_find(shard, state) for shard in shards]
-    cells = [(shard, cell) for shard, cell in zip(shards, found, strict=True) if isinstance(cell, Cell)]
-    wholes = gather_whole(cells)
+    buffers = [(shard, buffer) for shard, buffer in zip(shards, found, strict=True) if isinstance(buffer, FlatBuffer)]
+    full_tensors = gather_full(buffers)
     return [
-        _present(shard, state, next(wholes)) if isinstance(entry, Cell) else _copy_scalar(entry)
+        _present(shard, state, next(full_tensors)) if isinstance(entry, FlatBuffer) else _copy_scalar(entry)
         for shard, entry in zip(shards, found, strict=True)
     ]
 
@@ -73,18 +73,18 @@ def safe_set_full_fp32_param(param: Tensor, value: Tensor) -> None:
     """Set master and weight, also of a frozen parameter. The next forward pass uses the new value."""
     shard = _shard(param)
     _refuse_during_backward(shard)
-    shard.assign(_whole(shard, value))
+    shard.assign(_full(shard, value))
 
 
 def safe_set_full_grad(param: Tensor, value: Tensor) -> None:
     shard = _shard(param)
-    fragment = shard.split.fragment_of(_whole(shard, value))
+    fragment = shard.split.fragment_of(_full(shard, value))
     _set_grad(shard, _gradients_of(shard, collective=True), fragment)
 
 
 def safe_set_full_optimizer_state(param: Tensor, value: Tensor, optim_state_key: str) -> None:
     shard = _shard(param)
-    _set_state(shard, optim_state_key, value, lambda: shard.split.fragment_of(_whole(shard, value)))
+    _set_state(shard, optim_state_key, value, lambda: shard.split.fragment_of(_full(shard, value)))
 
 
 def safe_set_local_fp32_param(param: Tensor, value: Tensor) -> None:
@@ -94,17 +94,17 @@ def safe_set_local_fp32_param(param: Tensor, value: Tensor) -> None:
     shard.assign_fragment(_fragment(shard, value))
     model = _model(shard)
     if model.zero.stage < 3:
-        model.publish([shard])
+        model.gather_replicas([shard])
     elif not shard.partitioned:
-        model.request_publish()
+        model.mark_replicas_stale()
 
 
 def safe_set_local_grad(param: Tensor, value: Tensor) -> None:
     shard = _shard(param)
-    training = _gradients_of(shard, collective=False)
+    trainer = _gradients_of(shard, collective=False)
     if shard.master is not None and not shard.has_grad:  # the other ranks could not know that it now has one
         raise PhaseError(f"No rank used {shard.name}, so it has no gradient. Give it one with safe_set_full_grad.")
-    _set_grad(shard, training, _fragment(shard, value))
+    _set_grad(shard, trainer, _fragment(shard, value))
 
 
 def safe_set_local_optimizer_state(param: Tensor, value: Tensor, optim_state_key: str) -> None:
@@ -119,7 +119,7 @@ def safe_update_full_grad_vectorized(
     shards = list(dict.fromkeys(_shard(param) for param in param_list))
     if not shards:
         return
-    for batch in batches(shards, lambda shard: shard.split.numel, shards[0].peers.bucket_limit):
+    for batch in batches(shards, lambda shard: shard.split.numel, shards[0].shard_group.bucket_limit):
         params = [shard.param for shard in batch]
         for param, grad in zip(params, safe_get_full_tensors(params, _GRAD), strict=True):
             if grad is not None:
@@ -132,43 +132,44 @@ def _shard(param: Tensor) -> Shard:
         raise PhaseError(
             "This is not a parameter of a live engine's model. Pass the parameter itself, after initialize."
         )
-    shard.absorb_edits()
+    shard.sync_from_param()
     return shard
 
 
 def _model(shard: Shard) -> ShardedModel:
-    assert shard.owner is not None
-    return shard.owner
+    model = model_of(shard)
+    assert model is not None
+    return model
 
 
-def _training(shard: Shard) -> Training:
-    training = _model(shard).training
-    if training is None:
+def _trainer(shard: Shard) -> Trainer:
+    trainer = trainer_of(_model(shard))
+    if trainer is None:
         raise PhaseError("This engine has no optimizer. Give initialize one, or name one in the config.")
-    return training
+    return trainer
 
 
 def _refuse_during_backward(shard: Shard) -> None:
-    training = _model(shard).training
-    if training is not None and training.phase is Phase.BACKWARD:
+    trainer = trainer_of(_model(shard))
+    if trainer is not None and trainer.phase is Phase.BACKWARD:
         raise PhaseError(f"{shard.name} cannot be set while backward is running. Set it before or after.")
 
 
-def _gradients_of(shard: Shard, collective: bool) -> Training:
+def _gradients_of(shard: Shard, collective: bool) -> Trainer:
     """Check that gradients exist, and average them if that is still to do and all ranks are here."""
-    training = _training(shard)
-    if training.phase in (Phase.NO_GRADIENTS, Phase.BACKWARD):
+    trainer = _trainer(shard)
+    if trainer.phase in (Phase.NO_GRADIENTS, Phase.BACKWARD):
         raise PhaseError(
-            f"The gradient of {shard.name} is not available: {training.phase.value}. "
+            f"The gradient of {shard.name} is not available: {trainer.phase.value}. "
             "Use it after engine.backward(loss) and before engine.step()."
         )
-    if training.phase is Phase.ACCUMULATING and not collective:
+    if trainer.phase is Phase.ACCUMULATING and not collective:
         raise PhaseError(
-            f"The gradient of {shard.name} has no local row: {training.phase.value}. "
+            f"The gradient of {shard.name} has no local row: {trainer.phase.value}. "
             "Wait for the last micro-batch of the step, or use the full gradient."
         )
-    training.average()
-    return training
+    trainer.average()
+    return trainer
 
 
 def _find(shard: Shard, state: str) -> Any:
@@ -177,7 +178,7 @@ def _find(shard: Shard, state: str) -> Any:
         return shard.master
     if state == _GRAD:
         return shard.grad if shard.has_grad else None
-    training = _training(shard)
+    trainer = _trainer(shard)
     if state in shard.state or state in shard.scalars:
         return shard.state.get(state, shard.scalars.get(state))
     if shard.master is None:
@@ -186,7 +187,7 @@ def _find(shard: Shard, state: str) -> Any:
     if any(state in other.state or state in other.scalars for other in others):
         return None
     known = dict.fromkeys(key for other in others for key in (*other.state, *other.scalars))
-    if not known and not training.updates:
+    if not known and not trainer.updates:
         raise PhaseError(f"There is no {state} yet: the optimizer makes its state in the first step. Ask after that.")
     raise KeyError(f"The optimizer has no state {state!r}. {did_you_mean(state, known) if known else ''}".strip())
 
@@ -194,7 +195,7 @@ def _find(shard: Shard, state: str) -> Any:
 def _present(shard: Shard, state: str, copy: Tensor) -> Tensor:
     if state != _GRAD:
         return copy
-    return copy.to(torch.promote_types(copy.dtype, torch.float32)).div_(_training(shard).scaler.scale)
+    return copy.to(torch.promote_types(copy.dtype, torch.float32)).div_(_trainer(shard).scaler.scale)
 
 
 def _copy_scalar(value: Any) -> Tensor | None:
@@ -203,24 +204,24 @@ def _copy_scalar(value: Any) -> Tensor | None:
 
 def _get_local(shard: Shard, state: str) -> Tensor | None:
     found = _find(shard, state)
-    if not isinstance(found, Cell):
+    if not isinstance(found, FlatBuffer):
         return _copy_scalar(found)
-    row = found.read().to(shard.peers.device, copy=True)
-    row[shard.split.length :] = 0
+    row = found.read().to(shard.shard_group.device, copy=True)
+    row[shard.split.fragment_numel :] = 0
     return _present(shard, state, row)
 
 
-def _set_grad(shard: Shard, training: Training, fragment: Tensor) -> None:
+def _set_grad(shard: Shard, trainer: Trainer, fragment: Tensor) -> None:
     if shard.master is None:
         raise ValueError(f"{shard.name} is frozen or not in the optimizer, so it cannot have a gradient.")
-    training.set_gradient(shard, fragment.to(shard.master.dtype) * training.scaler.scale)
+    trainer.set_gradient(shard, fragment.to(shard.master.dtype) * trainer.scaler.scale)
 
 
 def _set_state(shard: Shard, state: str, value: Tensor, fragment: Callable[[], Tensor]) -> None:
     found = _find(shard, state)
     if found is None or state in (_WEIGHT, _GRAD):
         raise PhaseError(f"{shard.name} has no optimizer state {state!r}: it is frozen, or has had no update yet.")
-    if isinstance(found, Cell):
+    if isinstance(found, FlatBuffer):
         found.write(fragment())
     elif isinstance(found, Tensor):
         found.copy_(torch.as_tensor(value).reshape(found.shape))
@@ -228,7 +229,7 @@ def _set_state(shard: Shard, state: str, value: Tensor, fragment: Callable[[], T
         shard.scalars[state] = type(found)(value)
 
 
-def _whole(shard: Shard, value: Tensor) -> Tensor:
+def _full(shard: Shard, value: Tensor) -> Tensor:
     if value.shape != shard.shape:
         if value.shape != (shard.split.numel,):
             raise ValueError(f"{shard.name} has shape {tuple(shard.shape)}, but the value has {tuple(value.shape)}.")
@@ -237,9 +238,9 @@ def _whole(shard: Shard, value: Tensor) -> Tensor:
 
 
 def _fragment(shard: Shard, value: Tensor) -> Tensor:
-    if value.numel() != shard.split.width:
+    if value.numel() != shard.split.shard_numel:
         raise ValueError(
-            f"Each rank's row of {shard.name} has {shard.split.width} elements with its padding, "
+            f"Each rank's row of {shard.name} has {shard.split.shard_numel} elements with its padding, "
             f"but the value has {value.numel()}."
         )
-    return value.detach().reshape(-1)[: shard.split.length]
+    return value.detach().reshape(-1)[: shard.split.fragment_numel]

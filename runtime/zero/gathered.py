@@ -9,7 +9,9 @@ from torch import Tensor, nn
 from ckptsvc.wording import some
 
 from ..log import logger
-from .shard import Shard, gather_whole, shard_of
+from ..sharding.model import model_of
+from ..sharding.partitioned import PartitionedShard
+from ..sharding.shard import Shard, gather_full, shard_of
 
 
 class GatheredParameters:
@@ -34,33 +36,33 @@ class GatheredParameters:
     def __enter__(self) -> None:
         self._shards = [shard for shard in map(shard_of, self._params) if shard is not None]
         for shard in self._shards:
-            ranks = shard.replicas.size
+            ranks = shard.dp_group.size
             if self._modifier_rank is not None and not 0 <= self._modifier_rank < ranks:
                 raise ValueError(f"modifier_rank is {self._modifier_rank}, but it should be from 0 to {ranks - 1}.")
-        for owner in dict.fromkeys(shard.owner for shard in self._shards):
-            own = [shard for shard in self._shards if shard.owner is owner and shard.partitioned]
+        for owner in dict.fromkeys(map(model_of, self._shards)):
+            own = [shard for shard in self._shards if shard.owner is owner and isinstance(shard, PartitionedShard)]
             if owner is not None:
-                owner.publish_if_requested()
+                owner.refresh_stale_replicas()
             if owner is not None and owner.hooks is not None:
-                wholes = [whole for shard in own for whole in owner.hooks.fetcher.acquire([shard])]
+                full_tensors = [full for shard in own for full in owner.hooks.fetcher.acquire([shard])]
             else:
-                wholes = list(gather_whole([(shard, shard.weight) for shard in own]))
-            for shard, whole in zip(own, wholes, strict=True):
-                shard.expose(whole)
+                full_tensors = list(gather_full([(shard, shard.weight) for shard in own]))
+            for shard, full in zip(own, full_tensors, strict=True):
+                shard.unshard(full)
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         keep = self._modifier_rank is not None and error is None
         dropped = []
         for shard in self._shards:
             if keep:
-                shard.replicas.broadcast(shard.param, self._modifier_rank or 0)
-                shard.absorb(shard.param)
-            if shard.partitioned:
+                shard.dp_group.broadcast(shard.param, self._modifier_rank or 0)
+                shard.copy_edits(shard.param)
+            if isinstance(shard, PartitionedShard):
                 if not keep and _was_changed(shard):
                     dropped.append(shard.name)
-                shard.conceal()
-                if shard.owner is not None and shard.owner.hooks is not None:
-                    shard.owner.hooks.fetcher.release(shard, settled=True)
+                shard.reshard()
+                if (owner := model_of(shard)) and owner.hooks is not None:
+                    owner.hooks.fetcher.release(shard, settled=True)
         if dropped and error is None:
             logger.warning(f"Changes to {some(dropped)} were dropped. Give GatheredParameters a modifier_rank.")
 
@@ -71,5 +73,5 @@ def register_external_parameter(module: nn.Module, parameter: Tensor) -> None:
 
 def _was_changed(shard: Shard) -> bool:
     now = shard.split.fragment_of(shard.param)
-    before = shard.weight.read(0, shard.split.length).to(now.device)
+    before = shard.weight.read(0, shard.split.fragment_numel).to(now.device)
     return not torch.equal(now, before) and not torch.allclose(now, before, rtol=0, atol=0, equal_nan=True)

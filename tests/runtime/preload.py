@@ -7,6 +7,6 @@ import torch._dynamo  # noqa: F401
 from transformers import GPT2LMHeadModel, LlamaForCausalLM  # noqa: F401
 
 import tests.runtime.ranks
-import tests.runtime.twins  # noqa: F401
+import tests.runtime.reference  # noqa: F401
 
 gc.freeze()  # or each rank's first collection would touch, and so copy, every object

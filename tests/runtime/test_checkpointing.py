@@ -13,7 +13,17 @@ import runtime
 from runtime import checkpointing, utils
 from tests.runtime.meters import LiveBytes, counting_traffic
 from tests.runtime.ranks import Logged
-from tests.runtime.twins import STAGES, Stack, Twin, run_beside, seeded, settings, start, tokens_for, train
+from tests.runtime.reference import (
+    STAGES,
+    Reference,
+    Stack,
+    seeded,
+    settings,
+    start,
+    tokens_for,
+    train,
+    train_and_compare,
+)
 
 
 def grid(model_parallel):
@@ -105,10 +115,12 @@ class Checkpointed(Stack):
 def in_training(stage):
     model = seeded(Checkpointed)
     model.layers[1].requires_grad_(False)
-    twin = Twin(model)
+    reference = Reference(model)
     model.wrap = True
     with Logged() as log:
-        run_beside(start(model, settings(stage, activation_checkpointing={"cpu_checkpointing": True})), twin)
+        train_and_compare(
+            start(model, settings(stage, activation_checkpointing={"cpu_checkpointing": True})), reference
+        )
     assert "did not call" not in log.text
 
 
@@ -145,7 +157,7 @@ def two_by_two(stage):
     mpu, (data_rank, model_rank) = grid(2), divmod(dist.get_rank(), 2)
     torch.manual_seed(0)
     parts = [Stack(), Stack()]
-    twin, model = Twin(Halves(parts)), Halves([parts[model_rank]])
+    reference, model = Reference(Halves(parts)), Halves([parts[model_rank]])
     for param in model.parts.parameters():
         param.tensor_model_parallel = True
     engine = start(model, settings(stage, activation_checkpointing={"partition_activations": True}), mpu=mpu)
@@ -153,11 +165,13 @@ def two_by_two(stage):
     assert len(utils.safe_get_local_fp32_param(model.shared)) == (2 if stage else 3)
     for step in range(2):
         for rank in range(2):
-            twin.backward(twin.model(tokens_for(step, rank=rank)), 0.5)
+            reference.backward(reference.model(tokens_for(step, rank=rank)), 0.5)
         engine.backward(engine(tokens_for(step, rank=data_rank)))
         engine.step()
-        assert engine.get_global_grad_norm() == pytest.approx(twin.step(), rel=1e-5)
-    assert_close(utils.safe_get_full_tensors(model.parts.parameters()), list(twin.model.parts[model_rank].parameters()))
+        assert engine.get_global_grad_norm() == pytest.approx(reference.step(), rel=1e-5)
+    assert_close(
+        utils.safe_get_full_tensors(model.parts.parameters()), list(reference.model.parts[model_rank].parameters())
+    )
     loss = engine(tokens_for(0))
     engine.backward(loss + model.shared.sum() * (torch.inf if dist.get_rank() == 3 else 0))
     engine.step()

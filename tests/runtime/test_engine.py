@@ -15,7 +15,17 @@ import runtime
 from runtime import utils
 from tests.runtime.meters import counting_traffic
 from tests.runtime.ranks import LOCAL_ONLY, ROOT, Logged
-from tests.runtime.twins import STAGES, Stack, Twin, run_beside, seeded, settings, start, tokens_for, train
+from tests.runtime.reference import (
+    STAGES,
+    Reference,
+    Stack,
+    seeded,
+    settings,
+    start,
+    tokens_for,
+    train,
+    train_and_compare,
+)
 
 WARMUP = {"type": "WarmupLR", "params": {"warmup_num_steps": 10, "warmup_type": "linear", "warmup_min_lr": 0.001}}
 
@@ -66,8 +76,10 @@ def test_the_loss_scale_falls_until_gradients_fit(ranks):
 
 def clipped(stage, clip):
     model = seeded(Stack)
-    twin = Twin(model, clip=clip)
-    run_beside(start(model, settings(stage, gradient_clipping=clip)), twin, loss_of=lambda net, x, _: 100 * net(x))
+    reference = Reference(model, clip=clip)
+    train_and_compare(
+        start(model, settings(stage, gradient_clipping=clip)), reference, loss_of=lambda net, x, _: 100 * net(x)
+    )
 
 
 @pytest.mark.parametrize("stage", STAGES)
@@ -78,7 +90,7 @@ def test_clipping(ranks, stage, clip):
 
 def own_boundaries(stage):
     model = seeded(Stack)
-    twin, engine = Twin(model), start(model, settings(stage))
+    reference, engine = Reference(model), start(model, settings(stage))
     engine.backward(engine(tokens_for(9)))
     engine.zero_grad()
     with engine.no_sync(), counting_traffic() as count:
@@ -95,9 +107,9 @@ def own_boundaries(stage):
         assert engine.was_step_applied() == last
     for micro in range(3):
         for rank in range(2):
-            twin.backward(twin.model(tokens_for(0, micro, rank)), 0.5)
-    assert engine.get_global_grad_norm() == pytest.approx(twin.step(), rel=1e-5)
-    assert_close(utils.safe_get_full_tensors(model.parameters()), list(twin.masters.values()))
+            reference.backward(reference.model(tokens_for(0, micro, rank)), 0.5)
+    assert engine.get_global_grad_norm() == pytest.approx(reference.step(), rel=1e-5)
+    assert_close(utils.safe_get_full_tensors(model.parameters()), list(reference.masters.values()))
 
 
 @pytest.mark.parametrize("stage", STAGES)
@@ -112,8 +124,8 @@ def edited(stage, precision):
     model.layers[0].bias.data = torch.ones_like(model.layers[0].bias)
     train(engine, 1)
     other.layers[0].bias.data.fill_(1)
-    if (whole := engine.consolidated_state_dict()) is not None:
-        assert_close(whole, other.to(model.layers[0].bias.dtype).state_dict(), rtol=0, atol=0)
+    if (full := engine.consolidated_state_dict()) is not None:
+        assert_close(full, other.to(model.layers[0].bias.dtype).state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("stage", STAGES)
@@ -144,8 +156,8 @@ def again(first, second):
     old = start(model, settings(first))
     train(old, 1)
     with runtime.zero.GatheredParameters(model.parameters()):
-        twin = Twin(model)
-    run_beside(start(model, settings(second)), twin)
+        reference = Reference(model)
+    train_and_compare(start(model, settings(second)), reference)
     with pytest.raises(runtime.PhaseError, match="later initialize"):
         train(old, 1)
 

@@ -9,12 +9,12 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from tests.runtime.ranks import ROOT, Logged
-from tests.runtime.twins import seeded
+from tests.runtime.reference import seeded
 
 WORDS = ["a", "b", "c", "d", "e", "f", "g", "h", "i", "j", "k"]
 
 
-def publish(folder):
+def gather_replicas(folder):
     from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
     sizes = {"vocab_size": len(WORDS), "n_embd": 176, "n_layer": 1, "n_head": 2, "bos_token_id": 0, "eos_token_id": 0}
@@ -35,7 +35,7 @@ def finetune(folder, steps):
 
 
 def test_the_export_gives_the_live_logits_and_the_run_resumes_on_one_rank(ranks, tmp_path):
-    ranks(1).run(publish, tmp_path / "base")
+    ranks(1).run(gather_replicas, tmp_path / "base")
     (tmp_path / "text").write_text(" ".join(WORDS * 30))
     lines = ranks(2).run(finetune, tmp_path, 2)[0] + ranks(1).run(finetune, tmp_path, 4)[0]
     steps = [line.split() for line in lines if line.startswith("step")]

@@ -5,17 +5,27 @@ import torch
 from torch.testing import assert_close
 
 from runtime import checkpointing, utils
-from tests.runtime.twins import STAGES, Awkward, Twin, offload, run_beside, seeded, settings, start, train
+from tests.runtime.reference import (
+    STAGES,
+    EdgeCases,
+    Reference,
+    offload,
+    seeded,
+    settings,
+    start,
+    train,
+    train_and_compare,
+)
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 
 
 def parity(stage, device, folder):
-    model = seeded(Awkward)
-    twin = Twin(model)
+    model = seeded(EdgeCases)
+    reference = Reference(model)
     engine = start(model, settings(stage, accumulation=2, zero=offload(device, folder, params=stage == 3)))
     assert engine.device.type == "cuda"
-    run_beside(engine, twin, tolerance=1e-3)
+    train_and_compare(engine, reference, tolerance=1e-3)
     master = engine._sharded.shards["embed.weight"].master.read()
     assert (master.is_cuda, master.is_pinned()) == (device == "none", device != "none")
 
@@ -32,7 +42,7 @@ def test_parity(ranks, tmp_path, size, stage, device):
 
 def resumed(device, folder):
     config = settings(3, zero=offload(device, folder))
-    straight, later = start(seeded(Awkward), config), start(Awkward(), config)
+    straight, later = start(seeded(EdgeCases), config), start(EdgeCases(), config)
     train(straight, 1)
     straight.save_checkpoint(folder, async_save=True)
     train(straight, 2, first=1)

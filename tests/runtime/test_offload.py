@@ -8,16 +8,16 @@ from torch.testing import assert_close
 
 import runtime
 from runtime import utils
-from runtime.offload import FileTier
+from runtime.offload import FileBackend
 from tests.runtime.meters import resident_bytes
-from tests.runtime.twins import Awkward, Stack, offload, seeded, settings, start, train
+from tests.runtime.reference import EdgeCases, Stack, offload, seeded, settings, start, train
 
 
 def same_results(stage, precision, folder):
     results = []
     for device in ("none", "cpu", "nvme"):
         zero = offload(device, folder, params=stage == 3) | {"stage3_param_persistence_threshold": 2}
-        engine = start(seeded(Awkward), settings(stage, precision, 2, zero))
+        engine = start(seeded(EdgeCases), settings(stage, precision, 2, zero))
         train(engine, 3)
         assert (engine.zero_cpu_offload(), engine.zero_use_cpu_optimizer()) == (device == "cpu", device != "none")
         states = ("weight", "exp_avg", "exp_avg_sq", "step")
@@ -58,10 +58,10 @@ def test_nvme_state_is_in_files_and_not_resident(ranks, tmp_path):
 
 
 def test_a_cell_that_reuses_file_space_starts_as_zeros(tmp_path):
-    tier = FileTier(tmp_path)
-    tier.store(torch.ones(5000))
-    kept = tier.store(torch.arange(6.0), torch.bfloat16)
-    assert not tier.allocate(5000, torch.float32).read().any()
+    backend = FileBackend(tmp_path)
+    backend.store(torch.ones(5000))
+    kept = backend.store(torch.arange(6.0), torch.bfloat16)
+    assert not backend.allocate(5000, torch.float32).read().any()
     assert kept.read(2, 4).tolist() == [2, 3]
     assert next(tmp_path.iterdir()).stat().st_size == 6 * 4096
 
@@ -69,15 +69,15 @@ def test_a_cell_that_reuses_file_space_starts_as_zeros(tmp_path):
 def test_file_errors_name_the_cause(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     with pytest.raises(runtime.ConfigError, match="nvme_path"):
-        FileTier(tmp_path / "file" / "folder")
-    cell = FileTier(tmp_path).store(torch.ones(8))
+        FileBackend(tmp_path / "file" / "folder")
+    buffer = FileBackend(tmp_path).store(torch.ones(8))
     os.truncate(next(tmp_path.glob("*.swap")), 4)
     with pytest.raises(OSError, match="cut short"):
-        cell.read()
+        buffer.read()
 
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(os, "posix_fallocate", full, raising=False)
     with pytest.raises(OSError, match=r"No space left.*nvme_path"):
-        FileTier(tmp_path).allocate(8, torch.float32)
+        FileBackend(tmp_path).allocate(8, torch.float32)

@@ -10,10 +10,10 @@ from torch.testing import assert_close
 
 import runtime
 from runtime import utils
-from tests.runtime.twins import Awkward, offload, settings
+from tests.runtime.reference import EdgeCases, offload, settings
 
 
-class Restless(Awkward):
+class Stateful(EdgeCases):
     """Draws from every generator, and keeps buffers and extra state that differ between ranks."""
 
     def __init__(self):
@@ -35,7 +35,7 @@ class Restless(Awkward):
         self.calls = state["calls"]
 
 
-def engine_of(stage, precision="fp32", device=None, folder=None, model=Awkward, seed=0, **top):
+def engine_of(stage, precision="fp32", device=None, folder=None, model=EdgeCases, seed=0, **top):
     """Two groups and a scheduler. Another `seed` gives other weights, so that a load has something to undo."""
     torch.manual_seed(seed)
     module = model()

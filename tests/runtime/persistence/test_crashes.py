@@ -16,7 +16,7 @@ import runtime
 from ckptsvc.service.app import create_app
 from ckptsvc.service.settings import Settings
 from tests.runtime.persistence.common import state_of
-from tests.runtime.persistence.faults import save_with_fault, trained
+from tests.runtime.persistence.failures import save_with_failure, trained
 from tests.runtime.ranks import LOCAL_ONLY, ROOT, Ranks
 from tests.support.cases import assert_export_is, tree
 
@@ -37,7 +37,7 @@ def earlier(ranks, tmp_path_factory):
 
 
 def changes_in_a_save(group, source, folder, tag, victim):
-    return group.run(save_with_fault, shutil.copytree(source, folder / "count"), tag, victim, None, 999)[victim][0]
+    return group.run(save_with_failure, shutil.copytree(source, folder / "count"), tag, victim, None, 999)[victim][0]
 
 
 def assert_sound(run, truths, out):
@@ -62,11 +62,11 @@ def test_sigkill_at_every_change_of_the_disk(victim, tag, earlier, ranks, tmp_pa
         run = shutil.copytree(source, tmp_path / f"run{at}")
         (tmp_path / f"group{at}").mkdir()
         survivor = Ranks(2, tmp_path / f"group{at}").run_until_killed(
-            victim, save_with_fault, run, tag, victim, "kill", at, at % 2 == 1
+            victim, save_with_failure, run, tag, victim, "kill", at, at % 2 == 1
         )
         assert "another rank has died" in survivor[1]
         outcomes.append(assert_sound(run, truths, out))
-        ranks(2).run(save_with_fault, run, tag, victim, None, 999)  # and the next save clears up
+        ranks(2).run(save_with_failure, run, tag, victim, None, 999)  # and the next save clears up
         assert len(list((run / tag).iterdir())) == 3
     steps = [step for step, _ in outcomes]
     assert steps == sorted(steps)
@@ -83,7 +83,7 @@ def test_a_full_disk_at_every_change_raises_on_all_ranks(victim, tag, earlier, r
     commit = changes.index("replace") if victim == 0 else len(changes)
     for at in range(changes[0] == "mkdir" and tag == "old", len(changes)):
         run = shutil.copytree(source, tmp_path / f"run{at}")
-        (_, first), (_, second) = ranks(2).run(save_with_fault, run, tag, victim, "full", at, at % 2 == 1)
+        (_, first), (_, second) = ranks(2).run(save_with_failure, run, tag, victim, "full", at, at % 2 == 1)
         assert first == second
         assert_sound(run, truths, out)
         if at < commit:

@@ -10,9 +10,9 @@ from torch import nn
 
 import ckptsvc
 import runtime
-from tests.runtime.persistence.common import Restless, assert_identical, engine_of, state_of
+from tests.runtime.persistence.common import Stateful, assert_identical, engine_of, state_of
 from tests.runtime.ranks import Logged
-from tests.runtime.twins import settings, start
+from tests.runtime.reference import settings, start
 from tests.support.cases import FIXTURES, Case
 
 
@@ -100,7 +100,7 @@ def test_a_flipped_bit_in_deepspeeds_shard_is_found_though_no_rank_reads_all_of_
 
 
 def from_version_1(folder):
-    engine = engine_of(3, "fp16", model=Restless, seed=1)
+    engine = engine_of(3, "fp16", model=Stateful, seed=1)
     _, client_state = engine.load_checkpoint(folder / "run")
     truth = load_file(folder / "truth.safetensors")
     assert_identical(state_of(engine) | {"average": truth["average"]}, truth)

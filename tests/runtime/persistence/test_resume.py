@@ -10,16 +10,16 @@ from torch.testing import assert_close
 
 import ckptsvc
 import runtime
-from tests.runtime.persistence.common import Restless, assert_identical, engine_of, state_of
+from tests.runtime.persistence.common import Stateful, assert_identical, engine_of, state_of
 from tests.runtime.ranks import Logged
-from tests.runtime.twins import Awkward, Stack, seeded, settings, start, tokens_for, train
+from tests.runtime.reference import EdgeCases, Stack, seeded, settings, start, tokens_for, train
 from tests.support.cases import assert_export_is
 
 MODES = [(0, None), (1, None), (1, "cpu"), (2, None), (2, "nvme"), (3, None), (3, "cpu"), (3, "nvme")]
 
 
 def stop_and_go_on(folder, stage, precision, device, async_save):
-    build = partial(engine_of, stage, precision, device, folder, Restless, gradient_accumulation_steps=2)
+    build = partial(engine_of, stage, precision, device, folder, Stateful, gradient_accumulation_steps=2)
     engine = build()
     train(engine, 3)
     at_save = state_of(engine)
@@ -275,7 +275,7 @@ def only_parts(folder):
         assert (fresh.global_steps, fresh.lr_scheduler.last_batch_iteration) == (steps, steps - 1)
         with pytest.raises(runtime.PhaseError):
             state_of(fresh)
-    without_optimizer = start(Awkward(), {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 3}})
+    without_optimizer = start(EdgeCases(), {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 3}})
     without_optimizer.load_checkpoint(folder)
     assert_identical(state_of(without_optimizer, ()), weights)
 

@@ -18,7 +18,7 @@ from ckptsvc.formats.native.shards import ShardPlan
 from runtime.persistence.snapshot import Snapshot
 from tests.runtime.persistence.common import assert_identical, engine_of, state_of
 from tests.runtime.ranks import Logged
-from tests.runtime.twins import Awkward, Stack, seeded, settings, start, train
+from tests.runtime.reference import EdgeCases, Stack, seeded, settings, start, train
 from tests.support.cases import assert_same_tensors, load_export, tree
 
 
@@ -30,7 +30,7 @@ def save_without_collectives(folder):
     engine = engine_of(3, "bf16")
     train(engine, 1)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(type(engine._sharded.peers), "all_gather", None)
+        patch.setattr(type(engine._sharded.shard_group), "all_gather", None)
         assert engine.save_checkpoint(folder) is True
     return runtime.utils.safe_get_local_optimizer_state(engine.module.twice.weight, "exp_avg").numpy()
 
@@ -157,7 +157,7 @@ def changes_during_the_copy(folder, stage, precision, device):
     def edit():
         with runtime.zero.GatheredParameters([weight], modifier_rank=0), torch.no_grad():
             weight.add_(1)
-        engine._sharded.absorb_edits()
+        engine._sharded.sync_from_params()
 
     def slow_copy(*arguments):
         copy_the_rest = start_copy(*arguments)
@@ -289,7 +289,7 @@ def whole_model(folder, stage):
     }
     assert_identical(dict(torch.load(folder / "pytorch_model.bin")), expected)
     assert_identical(load_file(folder / "model.safetensors"), {k: v for k, v in expected.items() if "frozen" not in k})
-    Awkward().load_state_dict(torch.load(folder / "pytorch_model.bin"))
+    EdgeCases().load_state_dict(torch.load(folder / "pytorch_model.bin"))
 
 
 @pytest.mark.parametrize("stage", [1, 3])

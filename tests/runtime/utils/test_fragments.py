@@ -1,4 +1,4 @@
-"""Setters, local access and wrong calls. `run_beside` compares the full getters with PyTorch in every parity test."""
+"""The getters and setters of `runtime.utils`, compared with plain PyTorch in every stage and offload mode."""
 
 import pytest
 import torch
@@ -9,20 +9,31 @@ from torch.testing import assert_close
 import runtime
 from runtime import utils
 from tests.runtime.meters import counting_traffic
-from tests.runtime.twins import DTYPES, STAGES, Awkward, Twin, offload, seeded, settings, start, tokens_for, train
+from tests.runtime.reference import (
+    DTYPES,
+    STAGES,
+    EdgeCases,
+    Reference,
+    offload,
+    seeded,
+    settings,
+    start,
+    tokens_for,
+    train,
+)
 
 MODES = [(stage, device) for stage in STAGES for device in ("none", "cpu", "nvme") if stage or device == "none"]
 
 
 def engine_for(stage, device="none", folder=None, precision="fp32", **options):
     zero = offload(device, folder, params=stage == 3) | {"stage3_param_persistence_threshold": 7}
-    return start(seeded(Awkward), settings(stage, precision, zero=zero, **options))
+    return start(seeded(EdgeCases), settings(stage, precision, zero=zero, **options))
 
 
-def row_of(whole, stage):
+def row_of(full, stage):
     size, rank = (dist.get_world_size(), dist.get_rank()) if stage else (1, 0)
-    width = -(-whole.numel() // size)
-    return F.pad(whole.reshape(-1), (0, width * size - whole.numel()))[rank * width : (rank + 1) * width]
+    width = -(-full.numel() // size)
+    return F.pad(full.reshape(-1), (0, width * size - full.numel()))[rank * width : (rank + 1) * width]
 
 
 def pattern(param, shift):
@@ -58,7 +69,7 @@ def next_forward(stage, device, folder, precision):
     train(engine, 1)
     for seed, local in ((1, False), (2, True)):
         torch.manual_seed(seed)
-        other = Twin(Awkward(), DTYPES[precision]).model
+        other = Reference(EdgeCases(), DTYPES[precision]).model
         for param, value in zip(engine.module.parameters(), other.parameters(), strict=True):
             if local:
                 utils.safe_set_local_fp32_param(param, row_of(value.detach().float(), stage))
@@ -74,7 +85,7 @@ def test_a_set_weight_is_used_by_the_next_forward(ranks, tmp_path, stage, device
 
 
 def one_rank_sets():
-    engine, plain = engine_for(3), seeded(Awkward)
+    engine, plain = engine_for(3), seeded(EdgeCases)
     if dist.get_rank() == 1:
         utils.safe_set_local_fp32_param(engine.module.norm.weight, torch.full((4,), 9.0))
     plain.norm.weight.data[4:] = 9
@@ -105,15 +116,15 @@ def test_a_set_gradient_drives_the_step(ranks, stage):
 
 
 def so_far(stage):
-    engine, twin = engine_for(stage, accumulation=3), Twin(seeded(Awkward))
+    engine, reference = engine_for(stage, accumulation=3), Reference(seeded(EdgeCases))
     for micro in range(3):
         for rank in range(2):
-            twin.backward(twin.model(tokens_for(0, micro, rank)), 1 / 6)
+            reference.backward(reference.model(tokens_for(0, micro, rank)), 1 / 6)
         engine.backward(engine(tokens_for(0, micro)))
         if stage < 2 and micro < 2:
             with pytest.raises(runtime.PhaseError, match="last micro-batch"):
                 utils.safe_get_local_grad(engine.module.twice.weight)
-        assert_close(utils.safe_get_full_grad(engine.module.twice.weight), twin.masters["twice.weight"].grad)
+        assert_close(utils.safe_get_full_grad(engine.module.twice.weight), reference.masters["twice.weight"].grad)
         engine.step()
 
 
@@ -160,8 +171,8 @@ def test_wrong_calls_fail_alike_on_every_rank(ranks, stage):
 def batched():
     engine = engine_for(2)
     with counting_traffic() as count:
-        wholes = utils.safe_get_full_tensors(engine.module.parameters())
-    assert_close(wholes, [p if p.requires_grad else None for p in seeded(Awkward).parameters()])
+        full_tensors = utils.safe_get_full_tensors(engine.module.parameters())
+    assert_close(full_tensors, [p if p.requires_grad else None for p in seeded(EdgeCases).parameters()])
     return count.calls
 
 

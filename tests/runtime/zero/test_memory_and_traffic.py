@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 import runtime
 from tests.runtime.meters import LiveBytes, counting_traffic
-from tests.runtime.twins import Awkward, Stack, offload, seeded, settings, start, tokens_for, train
+from tests.runtime.reference import EdgeCases, Stack, offload, seeded, settings, start, tokens_for, train
 
 WIDTH, DEPTH = 192, 32
 LAYER = WIDTH * WIDTH + WIDTH
@@ -98,7 +98,7 @@ def traffic(stage, accumulation, build):
     return count.sent * size / (size - 1) / elements  # a rank never sends its own row
 
 
-class Reused(Awkward):
+class Reused(EdgeCases):
     def __init__(self):
         super().__init__()
         self.big = torch.nn.Linear(300, 300)

@@ -10,7 +10,17 @@ from torch.testing import assert_close
 import runtime
 from runtime.ops.adam import DeepSpeedCPUAdam, FusedAdam
 from runtime.ops.lion import FusedLion
-from tests.runtime.twins import STAGES, Awkward, Stack, Twin, run_beside, seeded, settings, start, train
+from tests.runtime.reference import (
+    STAGES,
+    EdgeCases,
+    Reference,
+    Stack,
+    seeded,
+    settings,
+    start,
+    train,
+    train_and_compare,
+)
 
 
 class Counting(optim.Optimizer):
@@ -68,12 +78,12 @@ def grouped(named, cls, options):
 
 def own_optimizer(stage, name):
     cls, options = OPTIMIZERS[name]
-    model = seeded(Stack if name == "Adagrad" else Awkward)
-    twin = Twin(model, optimizer=lambda named: grouped(named, cls, options))
+    model = seeded(Stack if name == "Adagrad" else EdgeCases)
+    reference = Reference(model, optimizer=lambda named: grouped(named, cls, options))
     optimizer = grouped(dict(model.named_parameters()), cls, options)
-    schedulers = [optim.lr_scheduler.StepLR(each, 1, 0.5) for each in (optimizer, twin.optimizer)]
+    schedulers = [optim.lr_scheduler.StepLR(each, 1, 0.5) for each in (optimizer, reference.optimizer)]
     engine = start(model, settings(stage, optimizer=None), optimizer=optimizer, lr_scheduler=schedulers[0])
-    run_beside(engine, twin, after_step=schedulers[1].step, tolerance=2e-5)
+    train_and_compare(engine, reference, after_step=schedulers[1].step, tolerance=2e-5)
     assert engine.get_lr() == [0.01 / 8, 0.03 / 8]
 
 
@@ -85,9 +95,9 @@ def test_elementwise_optimizers_with_groups_and_a_scheduler(ranks, stage, name):
 
 def scheduler_built_afterwards():
     model = seeded(Stack)
-    twin, engine = Twin(model), start(model, settings(2))
-    schedulers = [optim.lr_scheduler.ExponentialLR(each, 0.5) for each in (engine.optimizer, twin.optimizer)]
-    run_beside(engine, twin, after_step=lambda: [scheduler.step() for scheduler in schedulers])
+    reference, engine = Reference(model), start(model, settings(2))
+    schedulers = [optim.lr_scheduler.ExponentialLR(each, 0.5) for each in (engine.optimizer, reference.optimizer)]
+    train_and_compare(engine, reference, after_step=lambda: [scheduler.step() for scheduler in schedulers])
 
 
 def test_a_scheduler_on_the_returned_optimizer(ranks):
@@ -126,8 +136,8 @@ def test_optimizers_that_sharding_would_make_wrong_are_refused(ranks, cls, reaso
 
 def whole_tensors(cls):
     model = seeded(matrices_only)
-    twin = Twin(model, optimizer=lambda named: cls(named.values(), lr=0.01))
-    run_beside(start(model, settings(0), optimizer=cls(model.parameters(), lr=0.01)), twin, tolerance=2e-3)
+    reference = Reference(model, optimizer=lambda named: cls(named.values(), lr=0.01))
+    train_and_compare(start(model, settings(0), optimizer=cls(model.parameters(), lr=0.01)), reference, tolerance=2e-3)
 
 
 @pytest.mark.parametrize("cls", [optim.Adafactor, optim.Muon, Normalised])
@@ -136,11 +146,11 @@ def test_stage_0_takes_whole_tensor_optimizers(ranks, cls):
 
 
 def round_trip(stage):
-    straight = start(seeded(Awkward), settings(stage, "fp16"))
+    straight = start(seeded(EdgeCases), settings(stage, "fp16"))
     train(straight, 2)
     saved = straight.optimizer.state_dict()
     train(straight, 2, first=2)
-    resumed = start(seeded(Awkward), settings(stage, "fp16"))
+    resumed = start(seeded(EdgeCases), settings(stage, "fp16"))
     if stage:
         with pytest.raises(ValueError, match="another rank"):
             resumed.optimizer.load_state_dict(saved | {"rank": 0})

@@ -10,47 +10,47 @@ import runtime
 from runtime import collectives
 from runtime.accelerator import SideStream
 from tests.runtime.ranks import Logged
-from tests.runtime.twins import (
+from tests.runtime.reference import (
     DTYPES,
     STAGES,
-    Awkward,
+    EdgeCases,
+    Reference,
     Stack,
-    Twin,
     offload,
-    run_beside,
     seeded,
     settings,
     start,
     tokens_for,
+    train_and_compare,
 )
 
 
-def awkward(stage, precision="fp32", accumulation=1, **options):
-    model = seeded(Awkward)
-    twin = Twin(model, DTYPES[precision], loss_scale=256 if precision == "fp16" else 1)
+def edge_cases(stage, precision="fp32", accumulation=1, **options):
+    model = seeded(EdgeCases)
+    reference = Reference(model, DTYPES[precision], loss_scale=256 if precision == "fp16" else 1)
     engine = start(model, settings(stage, precision, accumulation, **options))
     trained = [name for name, param in model.named_parameters() if param.requires_grad]
-    before = torch.cat([twin.masters[name].detach().flatten() for name in trained])
-    run_beside(engine, twin, tolerance={"fp32": 2e-5, "bf16": 4e-2, "fp16": 5e-3}[precision])
+    before = torch.cat([reference.masters[name].detach().flatten() for name in trained])
+    train_and_compare(engine, reference, tolerance={"fp32": 2e-5, "bf16": 4e-2, "fp16": 5e-3}[precision])
     # A 16-bit tolerance is as large as an update, so compare the updates themselves as well.
     masters = {name: runtime.utils.safe_get_full_fp32_param(model.get_parameter(name)) for name in trained}
-    expected = torch.cat([twin.masters[name].detach().flatten() for name in trained])
+    expected = torch.cat([reference.masters[name].detach().flatten() for name in trained])
     actual = torch.cat([master.flatten() for master in masters.values()])
     assert (actual - expected).norm() < 0.05 * (expected - before).norm()
-    if (whole := engine.consolidated_state_dict()) is not None:
-        assert all(torch.equal(whole[name], master.to(DTYPES[precision])) for name, master in masters.items())
+    if (full := engine.consolidated_state_dict()) is not None:
+        assert all(torch.equal(full[name], master.to(DTYPES[precision])) for name, master in masters.items())
 
 
 @pytest.mark.parametrize("size", [1, 2, 3])
 @pytest.mark.parametrize("stage", STAGES)
 @pytest.mark.parametrize(("precision", "accumulation"), [("fp32", 1), ("fp32", 3), ("bf16", 2), ("fp16", 2)])
 def test_awkward_parameters(ranks, size, stage, precision, accumulation):
-    ranks(size).run(awkward, stage, precision, accumulation)
+    ranks(size).run(edge_cases, stage, precision, accumulation)
 
 
 @pytest.mark.parametrize("stage", STAGES)
 def test_fp32_accumulation_of_bf16_gradients(ranks, stage):
-    ranks(2).run(awkward, stage, "bf16", 3, data_types={"grad_accum_dtype": "fp32"}, communication_data_type="fp32")
+    ranks(2).run(edge_cases, stage, "bf16", 3, data_types={"grad_accum_dtype": "fp32"}, communication_data_type="fp32")
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_fp32_accumulation_of_bf16_gradients(ranks, stage):
     ],
 )
 def test_stage_3_tuning_changes_no_result(ranks, zero):
-    ranks(2).run(awkward, 3, zero=zero)
+    ranks(2).run(edge_cases, 3, zero=zero)
 
 
 class LateStream:
@@ -87,7 +87,7 @@ def with_packed_collectives(stage, stream=SideStream, device="none"):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(collectives, "PeerToPeerCollectives", collectives.Collectives)
         patch.setattr(collectives, "SideStream", stream)
-        awkward(stage, accumulation=2, zero=offload(device, "", params=stage == 3))
+        edge_cases(stage, accumulation=2, zero=offload(device, "", params=stage == 3))
 
 
 @pytest.mark.parametrize("stage", STAGES)
@@ -118,9 +118,9 @@ def test_ranks_that_mix_up_their_weights_as_on_nccl_are_stopped(ranks, training)
 
 def wide(stage, precision):
     model = seeded(Stack, 331, 2)
-    twin = Twin(model, DTYPES[precision], loss_scale=256 if precision == "fp16" else 1)
+    reference = Reference(model, DTYPES[precision], loss_scale=256 if precision == "fp16" else 1)
     engine = start(model, settings(stage, precision, 2, {"sub_group_size": 20_000}))
-    run_beside(engine, twin, steps=2, tolerance=1e-6 if precision == "fp32" else 3e-4)
+    train_and_compare(engine, reference, steps=2, tolerance=1e-6 if precision == "fp32" else 3e-4)
 
 
 @pytest.mark.parametrize("stage", STAGES)
@@ -154,9 +154,9 @@ def language_loss(model, tokens, rank=0):
 
 def hugging_face(stage, kind):
     model = seeded(hugging_face_model, kind)
-    twin = Twin(model)
+    reference = Reference(model)
     config = settings(stage, zero={"reduce_bucket_size": 1000, "sub_group_size": 1000})
-    run_beside(start(model, config), twin, loss_of=language_loss, tolerance=5e-5)
+    train_and_compare(start(model, config), reference, loss_of=language_loss, tolerance=5e-5)
 
 
 @pytest.mark.parametrize("size", [1, 2, 3])
@@ -224,8 +224,8 @@ class Changing(Stack):
 
 def unusual(stage, build):
     model = seeded(build)
-    twin = Twin(model)
-    run_beside(start(model, settings(stage, accumulation=2)), twin)
+    reference = Reference(model)
+    train_and_compare(start(model, settings(stage, accumulation=2)), reference)
 
 
 @pytest.mark.parametrize("stage", STAGES)
@@ -236,9 +236,9 @@ def test_unusual_graphs(ranks, stage, build):
 
 def scripted():
     model = seeded(Stack)
-    twin = Twin(model)
+    reference = Reference(model)
     model.layers[1] = torch.jit.script(model.layers[1])
-    run_beside(start(model, settings(3)), twin)
+    train_and_compare(start(model, settings(3)), reference)
 
 
 def test_a_torchscript_layer_in_stage_3(ranks):
@@ -247,10 +247,10 @@ def test_a_torchscript_layer_in_stage_3(ranks):
 
 def changing_order(stage):
     model = seeded(Changing, 16, 4)
-    twin = Twin(model)
+    reference = Reference(model)
     engine = start(model, settings(stage))
     for step, order in enumerate([(0, 1, 2), (3, 1), (2, 2, 0, 3), (0, 1, 2)]):
-        run_beside(engine, twin, 1, lambda net, tokens, rank, order=order: net(tokens, order), first=step)
+        train_and_compare(engine, reference, 1, lambda net, tokens, rank, order=order: net(tokens, order), first=step)
 
 
 @pytest.mark.parametrize("stage", STAGES)
@@ -272,10 +272,12 @@ class Optional(Stack):
 
 def used_on_one_rank(stage, threshold):
     model = seeded(Optional)
-    twin = Twin(model)
+    reference = Reference(model)
     engine = start(model, settings(stage, accumulation=2, zero={"stage3_param_persistence_threshold": threshold}))
     with Logged() as log:
-        run_beside(engine, twin, loss_of=lambda net, tokens, rank: net(tokens, rank == 1, rank == 0 and not threshold))
+        train_and_compare(
+            engine, reference, loss_of=lambda net, tokens, rank: net(tokens, rank == 1, rank == 0 and not threshold)
+        )
     return log.text
 
 
@@ -287,12 +289,12 @@ def test_parameters_that_only_one_rank_uses(ranks, stage, threshold):
 
 def penalised(stage):
     model = seeded(Stack)
-    twin = Twin(model)
+    reference = Reference(model)
 
     def loss_of(net, tokens, rank):
         return net(tokens) + 0.01 * sum(param.square().sum() for param in net.parameters())
 
-    run_beside(start(model, settings(stage)), twin, loss_of=loss_of)
+    train_and_compare(start(model, settings(stage)), reference, loss_of=loss_of)
 
 
 def test_a_loss_that_uses_parameters_after_forward(ranks):
@@ -301,14 +303,14 @@ def test_a_loss_that_uses_parameters_after_forward(ranks):
 
 def gradient_penalty(stage):
     model = seeded(Custom)
-    twin = Twin(model)
+    reference = Reference(model)
 
     def loss_of(net, tokens, rank):
         loss = net(tokens)
         (grad,) = torch.autograd.grad(loss, [net.layers[0].weight], create_graph=True)
         return loss + grad.square().sum()
 
-    run_beside(start(model, settings(stage)), twin, loss_of=loss_of)
+    train_and_compare(start(model, settings(stage)), reference, loss_of=loss_of)
 
 
 @pytest.mark.parametrize("stage", [2, 3])
@@ -319,12 +321,12 @@ def test_a_loss_that_holds_a_gradient(ranks, stage):
 def unfreezing(stage):
     model = seeded(Stack)
     model.layers[1].requires_grad_(False)
-    twin = Twin(model)
+    reference = Reference(model)
     engine = start(model, settings(stage))
-    run_beside(engine, twin, steps=2)
-    for net in (model, twin.model):
+    train_and_compare(engine, reference, steps=2)
+    for net in (model, reference.model):
         net.layers[1].requires_grad_(True)
-    run_beside(engine, twin, steps=2, first=2)
+    train_and_compare(engine, reference, steps=2, first=2)
 
 
 @pytest.mark.parametrize("stage", STAGES)
@@ -333,11 +335,11 @@ def test_unfreezing_during_training(ranks, stage):
 
 
 def different_seeds(stage):
-    twin = Twin(seeded(Awkward))
+    reference = Reference(seeded(EdgeCases))
     torch.manual_seed(runtime.comm.get_rank())
-    model = Awkward()
+    model = EdgeCases()
     model.count += runtime.comm.get_rank()
-    run_beside(start(model, settings(stage)), twin, steps=1, tolerance=2e-5)
+    train_and_compare(start(model, settings(stage)), reference, steps=1, tolerance=2e-5)
     assert model.count.tolist() == [0, 1, 2]
 
 

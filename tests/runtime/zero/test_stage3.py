@@ -15,7 +15,18 @@ import runtime
 from runtime import utils, zero
 from tests.runtime.meters import LiveBytes
 from tests.runtime.ranks import Logged
-from tests.runtime.twins import STAGES, Awkward, Stack, Twin, offload, run_beside, seeded, settings, start, tokens_for
+from tests.runtime.reference import (
+    STAGES,
+    EdgeCases,
+    Reference,
+    Stack,
+    offload,
+    seeded,
+    settings,
+    start,
+    tokens_for,
+    train_and_compare,
+)
 from tests.runtime.zero.test_parity import hugging_face_model, language_loss
 
 
@@ -31,20 +42,21 @@ class Cloned(Stack):
 
 
 def built_under_init(kind, stage, folder=None):
-    build = {"awkward": Awkward, "cloned": Cloned}.get(kind, lambda: hugging_face_model(kind))
-    twin = Twin(seeded(build))
+    build = {"edge_cases": EdgeCases, "cloned": Cloned}.get(kind, lambda: hugging_face_model(kind))
+    reference = Reference(seeded(build))
     config = settings(stage, zero=offload("nvme", folder) if folder else None)
     torch.manual_seed(dist.get_rank())
     with zero.Init(config_dict_or_path=config):
         model = build()
     assert all(param.untyped_storage().nbytes() <= 4 for param in model.parameters())
-    assert_close(gathered_state(model), twin.model.state_dict(), rtol=0, atol=0)
-    loss_of = None if kind in ("awkward", "cloned") else language_loss
-    run_beside(start(model, config), twin, steps=2, loss_of=loss_of, tolerance=5e-5)
+    assert_close(gathered_state(model), reference.model.state_dict(), rtol=0, atol=0)
+    loss_of = None if kind in ("edge_cases", "cloned") else language_loss
+    train_and_compare(start(model, config), reference, steps=2, loss_of=loss_of, tolerance=5e-5)
 
 
 @pytest.mark.parametrize(
-    ("kind", "stage"), [("awkward", 3), ("awkward", 2), ("cloned", 3), ("llama", 3), ("gpt2", 3), ("llama lora", 3)]
+    ("kind", "stage"),
+    [("edge_cases", 3), ("edge_cases", 2), ("cloned", 3), ("llama", 3), ("gpt2", 3), ("llama lora", 3)],
 )
 def test_init_builds_the_model_that_rank_0_would(ranks, kind, stage):
     ranks(3).run(built_under_init, kind, stage)
@@ -98,12 +110,12 @@ def without_modifier():
     before = copy.deepcopy(model.state_dict())
     engine = start(model, settings(3))
     with Logged() as log, zero.GatheredParameters(model.parameters()), torch.no_grad():
-        twin = copy.deepcopy(model)
-        assert engine(tokens_for(0)) == twin(tokens_for(0))
+        reference = copy.deepcopy(model)
+        assert engine(tokens_for(0)) == reference(tokens_for(0))
         model.layers[0].weight.zero_()
     assert "layers.0.weight were dropped" in log.text
     assert_close(gathered_state(model), before)
-    assert_close(twin.state_dict(), before)
+    assert_close(reference.state_dict(), before)
 
 
 def test_changes_without_a_modifier_rank_are_dropped_with_a_warning(ranks):
@@ -140,7 +152,7 @@ def test_a_partitioned_parameter_never_passes_for_an_empty_one(ranks):
 
 def recovers():
     model = seeded(Stack)
-    twin = Twin(model)
+    reference = Reference(model)
     engine = start(model, settings(3))
     for error in (ZeroDivisionError, KeyboardInterrupt):
 
@@ -151,7 +163,7 @@ def recovers():
         with pytest.raises(error):
             engine(tokens_for(0))
         hook.remove()
-    run_beside(engine, twin)
+    train_and_compare(engine, reference)
 
 
 def test_training_goes_on_after_an_error_in_forward(ranks):

@@ -1,26 +1,26 @@
-"""What a partitioned parameter is while its values are elsewhere.
+"""Stage 3: a parameter of which a rank holds only its shard.
 
-It keeps its identity, shape and dtype, but its memory is a single NaN, and its class intercepts
-every torch function. One that needs the values gets them from whoever can gather at that moment,
-and otherwise raises. So a parameter works wherever the model uses it, and can never be read or
-saved as an empty tensor. While it is exposed, no function is intercepted and it costs nothing extra.
+While it is sharded, the parameter is a *placeholder*. It keeps its identity, shape and dtype, but its memory is a
+single NaN, and its class intercepts every torch function. A function that needs the values gathers them if all ranks
+are known to be running the same code, and raises otherwise. So the parameter works wherever the model uses it, and is
+never read or saved as an empty tensor. While it is unsharded, it is an ordinary parameter.
 """
 
 import copy
 from collections.abc import Callable
 from enum import Enum
 from functools import cache
-from typing import TYPE_CHECKING, Any, NoReturn, Protocol
+from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.utils._pytree import tree_leaves, tree_map
 
+from ..collectives import Collectives
 from ..errors import PartitionedParameterError
-
-if TYPE_CHECKING:
-    from .shard import Shard
+from ..offload import OffloadBackend
+from .shard import Shard, gather_full
 
 _VALUE_PROPERTIES = frozenset({"data", "T", "mT", "H", "mH", "real", "imag"})
 _METADATA = frozenset(
@@ -45,54 +45,91 @@ class ZeroParamStatus(Enum):
     INFLIGHT = 3
 
 
-class Opener(Protocol):
-    def open(self, shards: list["Shard"], keep: list[Tensor]) -> None:
-        """Turn stand-ins back into ordinary parameters, and leave those in `keep` ordinary."""
+class InitContext(Protocol):
+    def make_plain(self, shards: list["PartitionedShard"], keep: list[Tensor]) -> None:
+        """Make partitioned parameters ordinary ones again. Those in `keep` are not partitioned meanwhile."""
 
     def track(self, param: Tensor) -> None:
-        """Take on a new parameter that no module announced."""
+        """Partition this new parameter later, although no module has registered it."""
 
 
-openers: list[Opener] = []
+class Gatherer(Protocol):
+    def can_gather(self, differentiable: bool) -> bool: ...
+
+    def gather_for_op(self, placeholder: Tensor) -> Tensor: ...
+
+
+active_inits: list[InitContext] = []
 """The `zero.Init` contexts that are active, innermost last."""
 
 
-def install(shard: "Shard") -> None:
-    param: Any = shard.param
-    retire(param)
-    dtype = shard.weight.dtype
-    filler = torch.full((), torch.nan if dtype.is_floating_point else 0, dtype=dtype, device=shard.peers.device)
-    param._zero = _Link(shard, filler.expand(shard.shape), type(param))
-    param.ds_shape, param.ds_numel = shard.shape, shard.split.numel
-    lower(param)
+class PartitionedShard(Shard):
+    partitioned = True
+
+    def __init__(
+        self,
+        param: Any,
+        name: str,
+        shard_group: Collectives,
+        fragment: Tensor,
+        dtype: torch.dtype,
+        backend: OffloadBackend,
+    ) -> None:
+        super().__init__(param, name, shard_group)
+        self.weight = backend.allocate(self.split.shard_numel, dtype)
+        self.weight.write(fragment)
+        self.gatherer: Gatherer | None = None
+        """Set by the engine's hooks."""
+        nan = torch.full((), torch.nan if dtype.is_floating_point else 0, dtype=dtype, device=shard_group.device)
+        self.placeholder_data = nan.expand(self.shape)
+        self._own_class: type = param._zero.shard._own_class if is_placeholder(param) else type(param)
+        self._unshard_count = 0
+        param.__class__ = self._own_class
+        param._zero = _Link(self)
+        param.ds_shape, param.ds_numel = self.shape, self.split.numel
+        self._become_placeholder()
+
+    @property
+    def unsharded(self) -> bool:
+        return self._unshard_count > 0
+
+    def unshard(self, full: Tensor) -> None:
+        """Make the parameter an ordinary tensor with these values, until the matching `reshard`."""
+        self._unshard_count += 1
+        if self._unshard_count == 1:
+            self.param.__class__ = self._own_class
+            self.param.data = full
+
+    def reshard(self) -> None:
+        self._unshard_count -= 1
+        if self._unshard_count == 0:
+            self._become_placeholder()
+
+    def make_plain(self, full: Tensor | None = None) -> Tensor:
+        """Stop partitioning the parameter, and return its values. Without `full` it gathers them. Collective."""
+        param: Any = self.param
+        if full is None:
+            (full,) = gather_full([(self, self.weight)])
+        param.__class__ = self._own_class
+        param.data = full
+        del param._zero, param.ds_shape, param.ds_numel
+        self.unregister()
+        return full
+
+    def _become_placeholder(self) -> None:
+        self.param.data = self.placeholder_data
+        self.param.__class__ = _intercepting(self._own_class)
 
 
-def retire(param: Any) -> None:
-    """Undo `install`, except for the parameter's data."""
-    if link := vars(param).pop("_zero", None):
-        param.__class__ = link.own_class
-        del param.ds_shape, param.ds_numel
-
-
-def lift(param: Any, whole: Tensor) -> None:
-    param.__class__ = param._zero.own_class
-    param.data = whole
-
-
-def lower(param: Any) -> None:
-    param.data = param._zero.filler
-    param.__class__ = _intercepting(param._zero.own_class)
-
-
-def is_standin(value: object) -> bool:
-    return "_is_standin" in vars(type(value))
+def is_placeholder(value: object) -> bool:
+    return "_is_placeholder" in vars(type(value))
 
 
 class _Link:
-    def __init__(self, shard: "Shard", filler: Tensor, own_class: type) -> None:
+    """A parameter's reference to its shard, which keeps the shard alive."""
+
+    def __init__(self, shard: PartitionedShard) -> None:
         self.shard = shard
-        self.filler = filler
-        self.own_class = own_class
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # a gathered parameter is pickled as an ordinary one
@@ -101,7 +138,7 @@ class _Link:
 @cache
 def _intercepting(own_class: type) -> type:
     members = {
-        "_is_standin": True,
+        "_is_placeholder": True,
         "ds_id": property(lambda self: id(self._zero.shard)),
         "ds_status": ZeroParamStatus.NOT_AVAILABLE,
         "__torch_function__": classmethod(_intercept),
@@ -112,14 +149,14 @@ def _intercepting(own_class: type) -> type:
     return type(own_class.__name__, (own_class,), members)
 
 
-def _deepcopy(standin: Tensor, memo: dict[int, Any]) -> Any:
-    shard = shard_behind(standin)
-    if shard.owner is not None or not openers or standin is not shard.param:
+def _deepcopy(placeholder: Tensor, memo: dict[int, Any]) -> Any:
+    shard = shard_of_placeholder(placeholder)
+    if shard.owner is not None or not active_inits or placeholder is not shard.param:
         return _refuse(shard, "copying it")
-    openers[-1].open([shard], [])  # models clone layers, as nn.TransformerEncoder does
-    twin = copy.deepcopy(standin, memo)
-    openers[-1].track(twin)
-    return twin
+    active_inits[-1].make_plain([shard], [])  # models clone layers, as nn.TransformerEncoder does
+    clone = copy.deepcopy(placeholder, memo)
+    active_inits[-1].track(clone)
+    return clone
 
 
 def _intercept(cls: type, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -142,37 +179,37 @@ def _intercept(cls: type, func: Callable[..., Any], types: Any, args: Any = (), 
             return converted
 
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-    shards = list(dict.fromkeys(shard_behind(tensor) for tensor in tensors if is_standin(tensor)))
+    shards = list(dict.fromkeys(shard_of_placeholder(tensor) for tensor in tensors if is_placeholder(tensor)))
     if not shards:
         raise PartitionedParameterError(f"{name} got a partitioned parameter inside an object. Pass it in a list.")
-    owner = shards[0].owner
-    if owner is None and openers and name not in _MEMORY:
-        openers[-1].open(shards, tensors)
-        return _call_with(lambda view: shard_behind(view).param.detach(), func, args, kwargs)
+    gatherer = shards[0].gatherer
+    if shards[0].owner is None and active_inits and name not in _MEMORY:
+        active_inits[-1].make_plain(shards, tensors)
+        return _call_with(lambda view: shard_of_placeholder(view).param.detach(), func, args, kwargs)
     # Logging and saving, which one rank may do alone, go through `data` or `detach`.
     differentiable = name not in ("data", "detach", *_MEMORY) and any(shards[0].param is tensor for tensor in tensors)
-    if owner is not None and owner.hooks is not None and owner.hooks.can_lend(differentiable and name != "data="):
+    if gatherer is not None and gatherer.can_gather(differentiable and name != "data="):
         # A change reaches the shard only if it moves the gathered weight's version, which `data` would hide.
         if name == "data":
-            return owner.hooks.lend(args[0]).detach()
+            return gatherer.gather_for_op(args[0]).detach()
         if name != "data=":
-            return _call_with(owner.hooks.lend, func, args, kwargs)
+            return _call_with(gatherer.gather_for_op, func, args, kwargs)
         if _can_replace(shards[0], args[1]):
-            owner.hooks.lend(args[0]).detach().copy_(args[1].detach())
+            gatherer.gather_for_op(args[0]).detach().copy_(args[1].detach())
             return None
     return _without_gather(name, shards[0], func, args, kwargs)
 
 
-def _without_gather(name: str, shard: "Shard", func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def _without_gather(name: str, shard: PartitionedShard, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     if name in _MEMORY:
         return _unintercepted(func, args, kwargs)
     if name in ("data", "detach"):
         # state_dict() comes here for every parameter, also when its caller wants only the gathered ones.
-        view: Any = args[0]._zero.filler.detach()
+        view: Any = shard.placeholder_data.detach()
         view._zero = args[0]._zero
         view.__class__ = _intercepting(Tensor)
         return view
-    if name in ("copy_", "data=") and isinstance(args[1], Tensor) and not is_standin(args[1]):
+    if name in ("copy_", "data=") and isinstance(args[1], Tensor) and not is_placeholder(args[1]):
         source = args[1]
         if name == "copy_" or _can_replace(shard, source):
             shard.assign(source.expand(shard.shape))  # load_state_dict: each rank needs only its own fragment
@@ -180,21 +217,21 @@ def _without_gather(name: str, shard: "Shard", func: Callable[..., Any], args: A
     return _refuse(shard, name)
 
 
-def _can_replace(shard: "Shard", source: Any) -> bool:
+def _can_replace(shard: PartitionedShard, source: Any) -> bool:
     return isinstance(source, Tensor) and (source.shape, source.dtype) == (shard.shape, shard.weight.dtype)
 
 
 def _convert_without_values(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """The result of `param.to(...)` if that changes nothing, or of `x.to(param)`; otherwise None."""
-    probes = [_unintercepted(Tensor.new_empty, (arg, 0), {}) if is_standin(arg) else arg for arg in args]
-    if not is_standin(args[0]):
+    probes = [_unintercepted(Tensor.new_empty, (arg, 0), {}) if is_placeholder(arg) else arg for arg in args]
+    if not is_placeholder(args[0]):
         return _unintercepted(func, probes, kwargs)
     result = _unintercepted(func, probes, kwargs)
     return args[0] if result is probes[0] else result if isinstance(result, str) else None
 
 
 def _call_with(values_of: Callable[[Tensor], Any], func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    args, kwargs = tree_map(lambda leaf: values_of(leaf) if is_standin(leaf) else leaf, (args, kwargs))
+    args, kwargs = tree_map(lambda leaf: values_of(leaf) if is_placeholder(leaf) else leaf, (args, kwargs))
     return func(*args, **kwargs)
 
 
@@ -203,24 +240,24 @@ def _unintercepted(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         return func(*args, **kwargs)
 
 
-def shard_behind(standin: Any) -> "Shard":
-    shard: Shard = standin._zero.shard
+def shard_of_placeholder(placeholder: Any) -> PartitionedShard:
+    shard: PartitionedShard = placeholder._zero.shard
     return shard
 
 
-def _refuse(shard: "Shard", action: str) -> NoReturn:
+def _refuse(shard: PartitionedShard, action: str) -> NoReturn:
     if action in _CONVERSIONS:
-        cure = "Set the dtype in the config, and leave the device to initialize."
+        hint = "Set the dtype in the config, and leave the device to initialize."
     elif shard.owner is None:
-        cure = (
+        hint = (
             "If this code builds or changes the model, as get_peft_model does, move it inside zero.Init. Otherwise "
             "call initialize first, or on every rank use `with runtime.zero.GatheredParameters(params):`."
         )
     else:
-        cure = (
+        hint = (
             "On every rank, use `with runtime.zero.GatheredParameters(params):` around this code, "
             "or take a whole copy with engine.consolidated_state_dict()."
         )
     raise PartitionedParameterError(
-        f"{shard.name} {tuple(shard.shape)} is partitioned across ranks, and {action} needs all of its values. {cure}"
+        f"{shard.name} {tuple(shard.shape)} is partitioned across ranks, and {action} needs all of its values. {hint}"
     )

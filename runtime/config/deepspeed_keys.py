@@ -63,7 +63,7 @@ REFUSED: dict[str, tuple[Any, str]] = {
         (False, "Remove it"),
     ),
 }
-"""Features that would change results: the value that is harmless (beside anything that means off), and the cure."""
+"""Features that would change results: the value that is harmless (beside anything that means off), and the hint."""
 
 IGNORED: dict[str, Any] = {
     **dict.fromkeys(

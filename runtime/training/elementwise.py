@@ -82,11 +82,11 @@ def sample_state(optimizer: Optimizer, group: dict[str, Any]) -> dict[str, Any] 
     param.grad = torch.ones_like(param)
     try:
         with torch.random.fork_rng(devices=[]), torch.device("cpu"):
-            twin = _twin(optimizer, group, [param])
-            twin.step()
+            clone = _copy_optimizer(optimizer, group, [param])
+            clone.step()
     except Exception:
         return None
-    return {key: value for key, value in twin.state[param].items() if value is not None}
+    return {key: value for key, value in clone.state[param].items() if value is not None}
 
 
 def _known(optimizer: Optimizer, reasons: dict[str, str]) -> str | None:
@@ -98,16 +98,16 @@ def _by_trial(optimizer: Optimizer) -> Granularity:
     found = Granularity.WINDOWS
     for group in optimizer.param_groups:
         trial = partial(_trial, optimizer, group)
-        whole = trial(None)
-        if not whole.isfinite().all() or not torch.equal(whole, trial(None)):
+        full = trial(None)
+        if not full.isfinite().all() or not torch.equal(full, trial(None)):
             raise ValueError("its updates are random or not finite")
         try:
             apart = torch.cat([trial([piece]) for piece in _PIECES])  # as on two ranks
         except (RuntimeError, ValueError, IndexError, AssertionError):
             return Granularity.WHOLE
-        if not torch.allclose(whole, apart, rtol=1e-4, atol=1e-6):
+        if not torch.allclose(full, apart, rtol=1e-4, atol=1e-6):
             return Granularity.WHOLE
-        if not torch.allclose(whole, trial(_PIECES), rtol=1e-4, atol=1e-6):  # as in two windows
+        if not torch.allclose(full, trial(_PIECES), rtol=1e-4, atol=1e-6):  # as in two windows
             found = Granularity.ONE_CALL
     return found
 
@@ -121,24 +121,24 @@ def _trial(optimizer: Optimizer, group: dict[str, Any], pieces: list[slice] | No
         return [flat.clone().view(6, 8)] if pieces is None else [flat[piece].clone() for piece in pieces]
 
     params = [torch.nn.Parameter(values) for values in cut(start)]
-    twin = _twin(optimizer, group, params)
+    clone = _copy_optimizer(optimizer, group, params)
     for grad in grads:
         for param, values in zip(params, cut(grad), strict=True):
             param.grad = values
-            twin.step()
+            clone.step()
             param.grad = None
     return torch.cat([(param.detach() - first).view(-1) for param, first in zip(params, cut(start), strict=True)])
 
 
-def _twin(optimizer: Optimizer, group: dict[str, Any], params: list[torch.nn.Parameter]) -> Optimizer:
-    twin = object.__new__(type(optimizer))
+def _copy_optimizer(optimizer: Optimizer, group: dict[str, Any], params: list[torch.nn.Parameter]) -> Optimizer:
+    clone = object.__new__(type(optimizer))
     shared = {id(param): param for each in optimizer.param_groups for param in each["params"]}
     # A scheduler leaves its own `step` on the instance, and that would step the original.
     own = {key: value for key, value in vars(optimizer).items() if key not in ("step", "state", "param_groups")}
-    vars(twin).update(copy.deepcopy({key: {} if key.endswith("_hooks") else own[key] for key in own}, shared))
+    vars(clone).update(copy.deepcopy({key: {} if key.endswith("_hooks") else own[key] for key in own}, shared))
     settings = copy.deepcopy({key: value for key, value in group.items() if key not in ("params", "param_names")})
     if settings.get("lr") is not None:
         settings["lr"] = 0.1  # large enough to show a difference, and a warm-up may have set it to 0
-    twin.state = defaultdict(dict)
-    twin.param_groups = [{**settings, "params": params}]
-    return twin
+    clone.state = defaultdict(dict)
+    clone.param_groups = [{**settings, "params": params}]
+    return clone

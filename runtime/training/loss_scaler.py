@@ -1,6 +1,6 @@
 """Loss scaling for fp16."""
 
-from .config import Fp16Config
+from ..config import Fp16Config
 
 
 class LossScaler:

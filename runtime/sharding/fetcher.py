@@ -61,8 +61,8 @@ class FetchLimits:
 
 
 class Fetcher:
-    def __init__(self, shards: Sequence[Shard], peers: Collectives, limits: FetchLimits) -> None:
-        self._peers = peers
+    def __init__(self, shards: Sequence[Shard], shard_group: Collectives, limits: FetchLimits) -> None:
+        self._shard_group = shard_group
         self._limits = limits
         self._tags = {shard: tag for tag, shard in enumerate(shards, 1)}
         self._gathered: dict[Shard, _Gathered] = {}
@@ -95,7 +95,7 @@ class Fetcher:
             self._gathered[shard].holds += 1
         if self._kind is not None:
             self._advance(shards)
-        return [shard.shaped(self._arrived(shard).rows) for shard in shards]
+        return [shard.shaped(self._wait_for(shard).rows) for shard in shards]
 
     def release(self, shard: Shard, settled: bool = False) -> None:
         """Undo one `acquire`. `settled` says that the caller has dealt with any change to the gathered weight."""
@@ -103,21 +103,21 @@ class Fetcher:
         if settled:
             gathered.version = gathered.rows._version + shard.version
         gathered.holds -= 1
-        if not gathered.holds and not self._worth_keeping(shard):
+        if not gathered.holds and not self._is_reused_soon(shard):
             self._drop(shard)
 
-    def sum_in_step(self, values: Sequence[float]) -> list[float]:
+    def sum_checked(self, values: Sequence[float]) -> list[float]:
         """`Collectives.sum`, which also raises on all ranks if they have gathered different weights since the last."""
         own, self._history = self._history, 0
-        *totals, histories, squares = self._peers.sum([*values, own, own * own])
-        if int(histories) ** 2 != self._peers.size * int(squares):  # the variance is not 0
+        *totals, histories, squares = self._shard_group.sum([*values, own, own * own])
+        if int(histories) ** 2 != self._shard_group.size * int(squares):  # the variance is not 0
             raise PartitionedParameterError(
                 "The ranks called different modules, or in another order, so they computed with each other's weights. "
                 "In stage 3 every rank must call the same modules in the same order. Otherwise use stage 2."
             )
         return totals
 
-    def source_of(self, tensor: Tensor) -> Shard | None:
+    def shard_viewed_by(self, tensor: Tensor) -> Shard | None:
         """The shard whose gathered weight `tensor` views, if there is one."""
         if tensor.layout != torch.strided or not torch._C._has_storage(tensor):
             return None
@@ -148,10 +148,10 @@ class Fetcher:
         skipped = self._trace.uses[self._cursor : position]
         self._cursor = position + 1
         for shard in skipped:
-            if shard in self._gathered and not self._gathered[shard].holds and not self._worth_keeping(shard):
+            if shard in self._gathered and not self._gathered[shard].holds and not self._is_reused_soon(shard):
                 self._drop(shard)
 
-    def _worth_keeping(self, shard: Shard) -> bool:
+    def _is_reused_soon(self, shard: Shard) -> bool:
         position = self._trace.next_use(shard, self._cursor)
         if position is None or self._live > self._limits.live:
             return False
@@ -161,16 +161,16 @@ class Fetcher:
         missing = [shard for shard in dict.fromkeys(shards) if shard not in self._gathered]
         if not missing:
             return
-        # With a tag for each weight, gloo ranks that disagree time out. NCCL has no tags: see `sum_in_step`.
+        # With a tag for each weight, gloo ranks that disagree time out. NCCL has no tags: see `sum_checked`.
         with torch.inference_mode(False):
-            buffers, wait = start_gather([shard.weight for shard in missing], self._peers, self._tags[missing[0]])
+            buffers, wait = start_gather([shard.weight for shard in missing], self._shard_group, self._tags[missing[0]])
         for shard, rows in zip(missing, buffers, strict=True):
             self._gathered[shard] = _Gathered(rows, wait)
             self._by_address[rows.untyped_storage()._cdata] = shard
             self._live += shard.split.numel
             self._history = (self._history * 1_000_003 + self._tags[shard]) % _HISTORIES
 
-    def _arrived(self, shard: Shard) -> _Gathered:
+    def _wait_for(self, shard: Shard) -> _Gathered:
         gathered = self._gathered[shard]
         if gathered.wait is not None:
             gathered.wait()
@@ -179,8 +179,8 @@ class Fetcher:
         return gathered
 
     def _drop(self, shard: Shard) -> None:
-        gathered = self._arrived(shard)
+        gathered = self._wait_for(shard)
         if gathered.version != gathered.rows._version + shard.version:  # the model changed it in place
-            shard.absorb(shard.shaped(gathered.rows))
+            shard.copy_edits(shard.shaped(gathered.rows))
         del self._gathered[shard], self._by_address[gathered.rows.untyped_storage()._cdata]
         self._live -= shard.split.numel

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 from runtime import lr_schedules
 from runtime.config import Fp16Config
-from runtime.precision import LossScaler
+from runtime.training.loss_scaler import LossScaler
 from tests.runtime.ranks import LOCAL_ONLY, ROOT, launch
 
 pytestmark = pytest.mark.skipif(importlib.util.find_spec("deepspeed") is None, reason="needs DeepSpeed")

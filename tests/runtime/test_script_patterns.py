@@ -12,7 +12,7 @@ from torch.testing import assert_close
 import ckptsvc
 import runtime
 from tests.runtime.ranks import Logged
-from tests.runtime.twins import STAGES, Stack, Twin, offload, seeded, settings, start, tokens_for, train
+from tests.runtime.reference import STAGES, Reference, Stack, offload, seeded, settings, start, tokens_for, train
 
 
 def zero_grad_before_every_micro_batch(stage):
@@ -34,19 +34,21 @@ def test_zero_grad_between_micro_batches_does_what_deepspeeds_does_and_warns_onc
 
 def adversaries(stage):
     models = [seeded(nn.Linear, 5, 4), seeded(nn.Linear, 4, 1)]
-    twins = [Twin(model) for model in models]
+    references = [Reference(model) for model in models]
     maker, critic = engines = [start(model, settings(stage)) for model in models]
     for step in range(3):
         for turn, sign in ((1, 1), (0, -1)):
             for rank in range(dist.get_world_size()):
-                twins[turn].model.zero_grad()
-                twins[turn].backward(sign * twins[1].model(twins[0].model(tokens_for(step, 0, rank) / 9)).mean(), 0.5)
-            twins[turn].step()
+                references[turn].model.zero_grad()
+                references[turn].backward(
+                    sign * references[1].model(references[0].model(tokens_for(step, 0, rank) / 9)).mean(), 0.5
+                )
+            references[turn].step()
             engines[turn].zero_grad()
             engines[turn].backward(sign * critic(maker(tokens_for(step) / 9)).mean())
             engines[turn].step()
-    for engine, twin in zip(engines, twins, strict=True):
-        assert_close(runtime.utils.safe_get_full_fp32_param(engine.module.weight), twin.masters["weight"].detach())
+    for engine, reference in zip(engines, references, strict=True):
+        assert_close(runtime.utils.safe_get_full_fp32_param(engine.module.weight), reference.masters["weight"].detach())
 
 
 @pytest.mark.parametrize("stage", STAGES)

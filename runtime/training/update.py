@@ -14,20 +14,20 @@ from torch.optim import Optimizer
 
 from ..collectives import batches
 from ..errors import PhaseError
-from ..heap import HeapTrimmer
-from ..offload import Cell, Tier
+from ..memory import HeapTrimmer
+from ..offload import FlatBuffer, OffloadBackend
 from ..ops.adam import DeepSpeedCPUAdam, FusedAdam
+from ..sharding.model import ShardedModel
+from ..sharding.shard import Shard, shard_of
 from .elementwise import Granularity
-from .model import ShardedModel
-from .shard import Shard, shard_of
 
 _ADAMS = (torch.optim.Adam, torch.optim.AdamW, FusedAdam, DeepSpeedCPUAdam)
 
 
-class _Handle(NamedTuple):
+class _Proxy(NamedTuple):
     param: Tensor
-    at_rest: Tensor
-    counts_on_device: bool  # its kernel wants `step` beside the weights, and a checkpoint gives it on the host
+    empty: Tensor
+    step_on_device: bool  # its kernel wants `step` beside the weights, and a checkpoint gives it on the host
 
 
 class _Piece(NamedTuple):
@@ -37,65 +37,67 @@ class _Piece(NamedTuple):
 
 
 class Updater:
-    def __init__(self, model: ShardedModel, optimizer: Optimizer, granularity: Granularity, tier: Tier) -> None:
+    def __init__(
+        self, model: ShardedModel, optimizer: Optimizer, granularity: Granularity, backend: OffloadBackend
+    ) -> None:
         self.optimizer = optimizer
         self.groups: list[list[Shard]] = []
         """The shards behind each of the optimizer's parameter groups, frozen ones included."""
         self._model = model
         self._granularity = granularity
-        self._tier = tier
-        self._handles: dict[Shard, _Handle] = {}
+        self._backend = backend
+        self._proxies: dict[Shard, _Proxy] = {}
         self._heap = HeapTrimmer()
         self._stepping = False
         self._known_states: list[str] = []
         for group in optimizer.param_groups:
-            self._take_over(group)
+            self._replace_params(group)
         optimizer.register_step_pre_hook(self._refuse_outside_step)
         optimizer.register_state_dict_pre_hook(self._refuse_state_dict)
         optimizer.register_load_state_dict_pre_hook(self._refuse_state_dict)
 
-    def give_master(self, shard: Shard) -> None:
+    def create_master(self, shard: Shard) -> None:
         if shard.master is not None:  # a checkpoint gave it one while it was frozen
             return
         weight = shard.weight
         dtype = torch.promote_types(weight.dtype, torch.float32)
         offloaded = self._model.zero.optimizer_offload is not None or self._model.zero.param_offload is not None
-        shard.master = weight if dtype == weight.dtype and not offloaded else self._tier.store(weight.read(), dtype)
+        shard.master = weight if dtype == weight.dtype and not offloaded else self._backend.store(weight.read(), dtype)
 
-    def state_cell(self, shard: Shard, key: str, dtype: torch.dtype = torch.float32) -> Cell:
+    def state_buffer(self, shard: Shard, key: str, dtype: torch.dtype = torch.float32) -> FlatBuffer:
         """The cell of an optimizer state, made of zeros if it does not exist yet."""
         if key not in shard.state:
-            shard.state[key] = self._tier.allocate(shard.split.width, dtype)
-            self._heap.note_freed(shard.split.width * dtype.itemsize)  # the optimizer's own first copy
+            shard.state[key] = self._backend.allocate(shard.split.shard_numel, dtype)
+            self._heap.note_freed(shard.split.shard_numel * dtype.itemsize)  # the optimizer's own first copy
         return shard.state[key]
 
     def update(self, shards: Sequence[Shard], grad_factor: float) -> None:
         """Step on the gradients times `grad_factor`, and hand the new weights to the other ranks. Collective."""
-        grad_factor = self._hand_to_kernel(grad_factor)
+        grad_factor = self._scale_in_kernel(grad_factor)
         for window in self._windows(shards):
             self._step(window, grad_factor)
-        self._model.publish(shards)
+        self._model.gather_replicas(shards)
 
-    def _take_over(self, group: dict[str, Any]) -> None:
+    def _replace_params(self, group: dict[str, Any]) -> None:
         if type(self.optimizer) in _ADAMS and group["fused"] is None and not (group["foreach"] or group["capturable"]):
             group["fused"] = True
-        counts_on_device = bool(group.get("fused") or group.get("capturable"))
+        step_on_device = bool(group.get("fused") or group.get("capturable"))
         shards = [shard for shard in map(shard_of, group["params"]) if shard is not None]
         self.groups.append(shards)
         for shard in shards:
             dtype = torch.promote_types(shard.weight.dtype, torch.float32)
-            at_rest = torch.empty(0, dtype=dtype, device=self._tier.device)
-            self._handles[shard] = _Handle(torch.nn.Parameter(at_rest), at_rest, counts_on_device)
+            empty = torch.empty(0, dtype=dtype, device=self._backend.device)
+            self._proxies[shard] = _Proxy(torch.nn.Parameter(empty), empty, step_on_device)
             for key, value in self.optimizer.state.pop(shard.param, {}).items():  # Adagrad starts with state
                 if isinstance(value, Tensor) and value.shape == shard.shape and key != "step":
-                    self.state_cell(shard, key, dtype).write(shard.split.fragment_of(value))
+                    self.state_buffer(shard, key, dtype).write(shard.split.fragment_of(value))
                 else:
                     shard.scalars[key] = value
-        group["params"] = [self._handles[shard].param for shard in shards]
+        group["params"] = [self._proxies[shard].param for shard in shards]
 
     def _windows(self, shards: Sequence[Shard]) -> list[list[_Piece]]:
         if self._granularity is not Granularity.WINDOWS:
-            return [[_Piece(shard, 0, shard.split.width) for shard in shards]]
+            return [[_Piece(shard, 0, shard.split.shard_numel) for shard in shards]]
         limit = self._model.limits.update
         return batches(_pieces(shards, limit), lambda piece: piece.stop - piece.start, limit)
 
@@ -110,10 +112,10 @@ class Updater:
         finally:
             self._stepping = False
             for piece in window:
-                handle, at_rest, _ = self._handles[piece.shard]
-                handle.grad = None
-                handle.data = at_rest
-                self.optimizer.state.pop(handle, None)
+                proxy, empty, _ = self._proxies[piece.shard]
+                proxy.grad = None
+                proxy.data = empty
+                self.optimizer.state.pop(proxy, None)
 
     def _load(self, piece: _Piece, grad_factor: float) -> None:
         shard, start, stop = piece
@@ -121,37 +123,37 @@ class Updater:
         assert shard.grad is not None
         in_shape = self._granularity is Granularity.WHOLE and len(shard.shape) > 1
 
-        def read(cell: Cell) -> Tensor:
-            cell.wait_for_copy()
-            return cell.read(start, stop).view(shard.shape) if in_shape else cell.read(start, stop)
+        def read(buffer: FlatBuffer) -> Tensor:
+            buffer.wait_for_copy()
+            return buffer.read(start, stop).view(shard.shape) if in_shape else buffer.read(start, stop)
 
-        handle, _, counts_on_device = self._handles[shard]
-        handle.data = read(shard.master)
-        grad = read(shard.grad).to(handle.dtype)
-        handle.grad = grad if grad_factor == 1 else grad.mul_(grad_factor)
+        proxy, _, step_on_device = self._proxies[shard]
+        proxy.data = read(shard.master)
+        grad = read(shard.grad).to(proxy.dtype)
+        proxy.grad = grad if grad_factor == 1 else grad.mul_(grad_factor)
         # Each piece must start from the same `step`, so only the last may change the original.
-        state = dict(shard.scalars) if stop == shard.split.width else copy.deepcopy(shard.scalars)
-        if counts_on_device and isinstance(state.get("step"), Tensor):
-            state["step"] = state["step"].to(handle.device, torch.float32)
+        state = dict(shard.scalars) if stop == shard.split.shard_numel else copy.deepcopy(shard.scalars)
+        if step_on_device and isinstance(state.get("step"), Tensor):
+            state["step"] = state["step"].to(proxy.device, torch.float32)
         state.update({key: read(shard.state[key]) for key in self._initialized(shard, start)})
         if state:
-            self.optimizer.state[handle] = state
+            self.optimizer.state[proxy] = state
 
     def _store(self, piece: _Piece) -> None:
         shard, start, stop = piece
         assert shard.master is not None
-        handle = self._handles[shard].param
-        values = handle.detach().flatten()
+        proxy = self._proxies[shard].param
+        values = proxy.detach().flatten()
         shard.master.write(values, start)
         if shard.master is not shard.weight:
             shard.weight.write(values, start)
         scalars = {}
-        for key, value in self.optimizer.state.get(handle, {}).items():
-            if isinstance(value, Tensor) and value.shape == handle.shape:
-                self.state_cell(shard, key, value.dtype).write(value.flatten(), start)
+        for key, value in self.optimizer.state.get(proxy, {}).items():
+            if isinstance(value, Tensor) and value.shape == proxy.shape:
+                self.state_buffer(shard, key, value.dtype).write(value.flatten(), start)
             else:
                 scalars[key] = value
-        if stop == shard.split.width:
+        if stop == shard.split.shard_numel:
             shard.scalars = scalars
 
     def _initialized(self, shard: Shard, start: int) -> list[str]:
@@ -160,11 +162,11 @@ class Updater:
             self._known_states = list(shard.state)
         return self._known_states
 
-    def _hand_to_kernel(self, grad_factor: float) -> float:
+    def _scale_in_kernel(self, grad_factor: float) -> float:
         """Fused Adam can scale gradients on the way, which saves a pass over them. Returns the factor that is left."""
         if type(self.optimizer) not in _ADAMS or not all(group["fused"] for group in self.optimizer.param_groups):
             return grad_factor
-        divisor = torch.tensor(1 / grad_factor, dtype=torch.float32, device=self._tier.device)
+        divisor = torch.tensor(1 / grad_factor, dtype=torch.float32, device=self._backend.device)
         vars(self.optimizer)["grad_scale"] = None if grad_factor == 1 else divisor
         return 1
 
@@ -178,7 +180,7 @@ class Updater:
 
 def _pieces(shards: Sequence[Shard], limit: int) -> Iterator[_Piece]:
     for shard in shards:
-        width = shard.split.width
+        width = shard.split.shard_numel
         for start in range(0, max(width, 1), limit):
             yield _Piece(shard, start, min(start + limit, width))
 

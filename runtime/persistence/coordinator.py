@@ -13,10 +13,10 @@ from ckptsvc.errors import CkptsvcError
 from ..collectives import collectives_for
 from ..errors import CheckpointError
 
-_PATIENCE = timedelta(hours=1)  # the slowest rank's disk decides; a rank that dies is noticed at once
+_TIMEOUT = timedelta(hours=1)  # the slowest rank's disk decides; a rank that dies is noticed at once
 
 
-class Channel:
+class Coordinator:
     """A gloo group that torch.distributed does not know of.
 
     So it neither mixes with the training's collectives nor ends when the script calls `destroy_process_group` while a
@@ -32,9 +32,9 @@ class Channel:
             collectives_for(dist.group.WORLD).broadcast(name)
             c10d: Any = dist.distributed_c10d
             store = c10d.PrefixStore(f"checkpoints-{name.item()}", c10d._get_default_store())
-            self._group = c10d.ProcessGroupGloo(store, self.rank, self.size, _PATIENCE)
+            self._group = c10d.ProcessGroupGloo(store, self.rank, self.size, _TIMEOUT)
 
-    def decide(
+    def run(
         self,
         doing: str,
         each: Callable[[], Any] = lambda: None,
@@ -49,19 +49,19 @@ class Channel:
         try:
             try:
                 reports = self._gather(report)
-                verdict = next((report for report in reports if "error" in report), None)
-                if self.rank == 0 and verdict is None:
-                    verdict, cause = _attempt(lambda: first([report["result"] for report in reports]), 0)
+                outcome = next((report for report in reports if "error" in report), None)
+                if self.rank == 0 and outcome is None:
+                    outcome, cause = _attempt(lambda: first([report["result"] for report in reports]), 0)
             finally:
                 if self.rank == 0:
                     afterwards()
-            verdict = self._broadcast(verdict)
+            outcome = self._broadcast(outcome)
         except RuntimeError as error:
             raise CheckpointError(f"{doing} failed: another rank has died or does not answer ({error})") from error
-        if "error" in verdict:
-            where = f" on rank {verdict['rank']}" if self.size > 1 else ""
-            raise CheckpointError(f"{doing} failed{where}: {verdict['error']}") from cause
-        return verdict["result"]
+        if "error" in outcome:
+            where = f" on rank {outcome['rank']}" if self.size > 1 else ""
+            raise CheckpointError(f"{doing} failed{where}: {outcome['error']}") from cause
+        return outcome["result"]
 
     def _gather(self, value: Any) -> list[Any]:
         """Empty on the other ranks."""

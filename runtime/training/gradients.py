@@ -17,24 +17,24 @@ from ..accelerator import Wait
 from ..collectives import Reduction, batches
 from ..config import Config
 from ..errors import PhaseError
-from ..heap import scratch
-from ..offload import MemoryCell, Tier
-from .model import ShardedModel
-from .shard import Shard
+from ..memory import scratch
+from ..offload import MemoryBuffer, OffloadBackend
+from ..sharding.model import ShardedModel
+from ..sharding.shard import Shard
 
 _RUNNING: set["GradientReducer"] = set()
 
 
 class GradientReducer:
-    def __init__(self, model: ShardedModel, config: Config, tier: Tier) -> None:
-        self._replicas = model.replicas
+    def __init__(self, model: ShardedModel, config: Config, backend: OffloadBackend) -> None:
+        self._dp_group = model.dp_group
         self._stage = model.zero.stage
         self._bucket_size = model.limits.reduce
         self._max_in_flight = 1 if model.zero.overlap_comm else 0
-        self._tier = tier
+        self._backend = backend
         self._accumulation_dtype = config.data_types.grad_accum_dtype
         self._wire_dtype = config.communication_data_type
-        self._on_each_gradient = model.on_each_gradient
+        self._register_gradient_hook = model.register_gradient_hook
         self._order: list[Shard] = []
         self._local: dict[Shard, Tensor] = {}  # sums over micro-batches that need another dtype than `param.grad`
         self._filled: set[Shard] = set()  # `shard.grad` holds a sum to add to
@@ -48,7 +48,7 @@ class GradientReducer:
     def watch(self, shard: Shard) -> None:
         """Start collecting a parameter's gradients. They are expected in the reverse order of these calls."""
         self._order.insert(0, shard)
-        self._on_each_gradient(shard, partial(self._on_gradient, shard))
+        self._register_gradient_hook(shard, partial(self._on_gradient, shard))
 
     def expect_last(self, shards: set[Shard]) -> None:
         """Keep gradients that may never come from holding up the buckets behind them."""
@@ -59,7 +59,7 @@ class GradientReducer:
         """As learnt so far. It decides the buckets, and with them how a ring of ranks rounds its sums."""
         return [shard.name for shard in self._order]
 
-    def adopt_order(self, names: list[str]) -> None:
+    def set_order(self, names: list[str]) -> None:
         places = {name: place for place, name in enumerate(names)}
         self._order.sort(key=lambda shard: places.get(shard.name, len(places)))
 
@@ -82,7 +82,7 @@ class GradientReducer:
         """Send whatever has not been sent, and wait for all of it. Collective."""
         while self._buckets:
             self._send(self._buckets.popleft())
-        late = self._agree()
+        late = self._agree_on_gradients()
         for bucket in batches(late, _numel, self._bucket_size):
             self._drain(0)  # the first round may still be adding to the same rows
             self._send(bucket)
@@ -92,19 +92,19 @@ class GradientReducer:
             for shard in self._order:
                 if not shard.has_grad:
                     shard.grad = None
-                self._show(shard)
+                self._set_param_grad(shard)
 
     def overwrite(self, shard: Shard, fragment: Tensor) -> None:
         """Replace this rank's fragment of an averaged gradient."""
         if shard.grad is None:
-            shard.grad = self._tier.allocate(shard.split.width, self._dtype(shard))
+            shard.grad = self._backend.allocate(shard.split.shard_numel, self._dtype(shard))
         shard.grad.write(fragment)
         shard.has_grad = True
         self._filled.add(shard)
         if self._stage == 0:
-            self._show(shard)
+            self._set_param_grad(shard)
 
-    def adopt_edits(self) -> None:
+    def sync_from_param_grads(self) -> None:
         """In stage 0 the gradients are the parameters' own, and a script may have replaced or removed them."""
         if self._stage > 0:
             return
@@ -112,7 +112,7 @@ class GradientReducer:
             grad = shard.param.grad
             if grad is not None:
                 shard.param.grad = grad = grad.contiguous()
-                shard.grad, shard.has_grad = MemoryCell(grad.detach().view(-1)), True
+                shard.grad, shard.has_grad = MemoryBuffer(grad.detach().view(-1)), True
             elif shard.grad is not None and shard.grad.dtype == shard.param.dtype:
                 shard.grad, shard.has_grad = None, False
 
@@ -128,7 +128,7 @@ class GradientReducer:
             if free or self._stage == 0:
                 shard.grad = None
 
-    def _show(self, shard: Shard) -> None:
+    def _set_param_grad(self, shard: Shard) -> None:
         if shard.grad is not None and shard.grad.dtype == shard.param.dtype:
             shard.param.grad = shard.grad.read().view(shard.shape)
 
@@ -172,7 +172,7 @@ class GradientReducer:
         for shard in bucket:
             grad = self._take(shard)
             if grad is None:
-                grad = torch.zeros(shard.split.numel, dtype=shard.weight.dtype, device=self._replicas.device)
+                grad = torch.zeros(shard.split.numel, dtype=shard.weight.dtype, device=self._dp_group.device)
             else:
                 self._contributed.add(shard)
             sources.append(grad.to(self._wire_dtype or self._dtype(shard)))
@@ -181,13 +181,13 @@ class GradientReducer:
         self._drain(self._max_in_flight)
 
     def _all_reduce(self, bucket: list[Shard], sources: list[Tensor]) -> Wait:
-        transfer = self._replicas.all_reduce(sources)
+        transfer = self._dp_group.all_reduce(sources)
 
         def wait() -> None:
             transfer()
             for shard, mean in zip(bucket, sources, strict=True):
                 total = mean.to(self._dtype(shard))
-                shard.grad = MemoryCell(total if shard.grad is None else total.add_(shard.grad.read()))
+                shard.grad = MemoryBuffer(total if shard.grad is None else total.add_(shard.grad.read()))
 
         return wait
 
@@ -195,21 +195,25 @@ class GradientReducer:
         reductions, offloaded = [], []
         for shard, source in zip(bucket, sources, strict=True):
             if shard.grad is None:
-                shard.grad = self._tier.allocate(shard.split.width, self._dtype(shard))
-            cell, accumulate = shard.grad, shard in self._filled
+                shard.grad = self._backend.allocate(shard.split.shard_numel, self._dtype(shard))
+            buffer, accumulate = shard.grad, shard in self._filled
             self._filled.add(shard)
-            if isinstance(cell, MemoryCell) and cell.tensor.device == source.device:
-                target = cell.tensor
+            if isinstance(buffer, MemoryBuffer) and buffer.tensor.device == source.device:
+                target = buffer.tensor
             else:
-                target = cell.read().to(source.device) if accumulate else scratch(cell.numel, cell.dtype, source.device)
-                offloaded.append((cell, target))
+                target = (
+                    buffer.read().to(source.device)
+                    if accumulate
+                    else scratch(buffer.numel, buffer.dtype, source.device)
+                )
+                offloaded.append((buffer, target))
             reductions.append(Reduction(source, target, accumulate))
-        transfer = self._replicas.reduce_scatter(reductions)
+        transfer = self._dp_group.reduce_scatter(reductions)
 
         def wait() -> None:
             transfer()
-            for cell, target in offloaded:
-                cell.write(target)
+            for buffer, target in offloaded:
+                buffer.write(target)
 
         return wait
 
@@ -217,10 +221,10 @@ class GradientReducer:
         while len(self._in_flight) > leave:
             self._in_flight.popleft()()
 
-    def _agree(self) -> list[Shard]:
+    def _agree_on_gradients(self) -> list[Shard]:
         """Settle which parameters have gradients and the order for next time. Returns those with more to send."""
         shards, count = self._order, len(self._order)
-        totals = self._replicas.sum(
+        totals = self._dp_group.sum(
             [shard in self._contributed for shard in shards]
             + [shard.param.grad is not None or shard in self._local for shard in shards]
             + [self._arrivals.get(shard, count) for shard in shards]

@@ -1,8 +1,10 @@
 """One optimizer step from first backward to update, as a small state machine (see `Phase`)."""
 
 import math
+import weakref
 from collections.abc import Iterator
 from contextlib import nullcontext
+from enum import Enum
 
 import torch
 from torch import Tensor
@@ -14,22 +16,33 @@ from ..collectives import Collectives
 from ..config import Config
 from ..errors import ConfigError, PhaseError
 from ..log import warn
-from ..offload import Tier
-from ..precision import LossScaler
+from ..offload import OffloadBackend
+from ..sharding.model import ShardedModel
+from ..sharding.shard import Shard, shard_of
 from .elementwise import Granularity
 from .gradients import GradientReducer
-from .model import Phase, ShardedModel
-from .shard import Shard, shard_of
+from .loss_scaler import LossScaler
 from .update import Updater, sum_of_squares
 
+_TRAINERS: "weakref.WeakValueDictionary[int, Trainer]" = weakref.WeakValueDictionary()
 
-class Training:
+
+class Phase(Enum):
+    """Where the training step is. It is the same on every rank, so errors that rest on it are too."""
+
+    NO_GRADIENTS = "there are no gradients"
+    BACKWARD = "backward is running"
+    ACCUMULATING = "gradients have not been averaged across ranks yet"
+    AVERAGED = "gradients are ready"
+
+
+class Trainer:
     def __init__(
         self,
         model: ShardedModel,
         optimizer: Optimizer,
         granularity: Granularity,
-        tier: Tier,
+        backend: OffloadBackend,
         config: Config,
         model_parallel: Collectives,
     ) -> None:
@@ -42,28 +55,30 @@ class Training:
         self.updates = 0
         self._clipping = config.gradient_clipping
         self._model_parallel = model_parallel
-        self._held_whole_gradients = False
+        self._held_full_gradients = False
         self._first_backward = True
         self._warned_of_divergence = self._warned_of_zero_grad = False
         self._between_micro_batches = False
-        self.updater = Updater(model, optimizer, granularity, tier)
-        self._reducer = GradientReducer(model, config, tier)
+        self.updater = Updater(model, optimizer, granularity, backend)
+        self._reducer = GradientReducer(model, config, backend)
         optimized = {shard for group in self.updater.groups for shard in group}
-        self._waiting = [shard for shard in model.shards.values() if shard in optimized]
-        self._enlist_trainable()
+        self._frozen = [shard for shard in model.shards.values() if shard in optimized]
+        self._register_trainable()
         self._discard_gradients([shard for shard in model.shards.values() if shard not in optimized])
+        _TRAINERS[id(model)] = self
+        model.on_close(self._unregister)  # the model's reference to this method keeps the trainer alive
 
     def backward(self, loss: Tensor, average: bool, retain_graph: bool) -> None:
         """Accumulate the gradients of `loss`. Stages 2 and 3 average them at once, the others only if `average`."""
         self._between_micro_batches = False
-        self._enlist_trainable()
+        self._register_trainable()
         diverged = self._compare_graphs(loss)
         average = average or self.model.zero.stage >= 2
-        self._held_whole_gradients |= not average
+        self._held_full_gradients |= not average
         hooks = self.model.hooks
         partitioned = [shard for shard in self.model.shards.values() if shard.partitioned] if diverged else []
         if self.phase is Phase.AVERAGED:
-            self._reducer.adopt_edits()
+            self._reducer.sync_from_param_grads()
         self._reducer.begin(eager=average and not diverged)
         self.phase = Phase.BACKWARD
         try:
@@ -80,18 +95,18 @@ class Training:
         if self.phase is Phase.ACCUMULATING:
             self._reducer.average()
             self.phase = Phase.AVERAGED
-        self._reducer.adopt_edits()
+        self._reducer.sync_from_param_grads()
 
     def step(self) -> bool:
         """Update the weights unless a gradient is not finite on some rank. Returns whether it did. Collective."""
         if self.phase in (Phase.NO_GRADIENTS, Phase.BACKWARD):
             raise PhaseError(f"engine.step() came when {self.phase.value}. Call it after engine.backward(loss).")
-        if any(shard.exposed for shard in self.model.shards.values()):
+        if any(shard.unsharded for shard in self.model.shards.values()):
             raise PhaseError(
                 "engine.step() came inside GatheredParameters, whose weights would go stale. Leave it first."
             )
         self.average()
-        self.model.absorb_edits()
+        self.model.sync_from_params()
         shards = [shard for shard in self.model.shards.values() if shard.has_grad]
         self.grad_norm = self._norm(shards) / self.scaler.scale
         self.overflow = not math.isfinite(self.grad_norm)
@@ -111,8 +126,8 @@ class Training:
     def resume(self, updates: int, gradient_order: list[str] | None) -> None:
         self.updates = updates
         if gradient_order is not None:
-            self._enlist_trainable()
-            self._reducer.adopt_order(gradient_order)
+            self._register_trainable()
+            self._reducer.set_order(gradient_order)
             self._first_backward = False
 
     def set_gradient(self, shard: Shard, fragment: Tensor) -> None:
@@ -134,36 +149,39 @@ class Training:
     def zero_grad(self) -> None:
         self._between_micro_batches = False
         # Stage 1 has room for whole gradients or for rows, but not for both.
-        self._reducer.clear(free=self._held_whole_gradients)
-        self._held_whole_gradients = False
+        self._reducer.clear(free=self._held_full_gradients)
+        self._held_full_gradients = False
         self.phase = Phase.NO_GRADIENTS
 
-    def _enlist_trainable(self) -> None:
+    def _unregister(self) -> None:
+        del _TRAINERS[id(self.model)]
+
+    def _register_trainable(self) -> None:
         """Start training the optimizer's parameters that need a gradient, which a script may switch on at any time."""
-        for shard in self._waiting:
+        for shard in self._frozen:
             if shard.param.requires_grad:
-                self.updater.give_master(shard)
+                self.updater.create_master(shard)
                 self._reducer.watch(shard)
-        self._waiting = [shard for shard in self._waiting if not shard.param.requires_grad]
+        self._frozen = [shard for shard in self._frozen if not shard.param.requires_grad]
 
     def _discard_gradients(self, shards: list[Shard]) -> None:
-        strays = [shard for shard in shards if shard.param.requires_grad]
-        if strays:
-            warn(f"These parameters are not in the optimizer and will not train: {some(s.name for s in strays)}.")
-        for shard in strays:
-            self.model.on_each_gradient(shard, _drop_gradient)
+        untrained = [shard for shard in shards if shard.param.requires_grad]
+        if untrained:
+            warn(f"These parameters are not in the optimizer and will not train: {some(s.name for s in untrained)}.")
+        for shard in untrained:
+            self.model.register_gradient_hook(shard, _drop_gradient)
 
     def _compare_graphs(self, loss: Tensor) -> bool:
         """See which parameters `loss` depends on. Returns whether stage 3 ranks differ in that. Collective."""
-        hooks = self.model.hooks if self.model.replicas.size > 1 else None
+        hooks = self.model.hooks if self.model.dp_group.size > 1 else None
         if not (hooks or (self._first_backward and self.model.zero.stage >= 2)):
             return False
         shards = list(self.model.shards.values())
         reached = set(_leaves(loss))
         hidden = None in reached
-        add_up = hooks.fetcher.sum_in_step if hooks else self.model.replicas.sum
+        add_up = hooks.fetcher.sum_checked if hooks else self.model.dp_group.sum
         *counts, any_hidden = add_up([shard in reached for shard in shards] + [hidden])
-        ranks = self.model.replicas.size
+        ranks = self.model.dp_group.size
         if not any_hidden:
             self._reducer.expect_last({shard for shard, count in zip(shards, counts, strict=True) if count < ranks})
         self._first_backward = False
@@ -178,18 +196,23 @@ class Training:
         # A copy that every model-parallel rank holds counts once. Multiplying by 0 still lets inf and NaN through.
         counted = [self._model_parallel.rank == 0 or _is_model_parallel(shard.param) for shard in shards]
         own = sum(value * weight for value, weight in zip(sums, counted, strict=True))
-        copies = self.model.replicas.size // self.model.peers.size  # in stage 0, each rank has summed everything
-        return math.sqrt(self._model_parallel.sum(self.model.replicas.sum([own / copies]))[0])
+        copies = self.model.dp_group.size // self.model.shard_group.size  # in stage 0, each rank has summed everything
+        return math.sqrt(self._model_parallel.sum(self.model.dp_group.sum([own / copies]))[0])
+
+
+def trainer_of(model: ShardedModel) -> Trainer | None:
+    """None if the model has no optimizer or is closed."""
+    return _TRAINERS.get(id(model))
 
 
 def check_optimizer(optimizer: Optimizer, module: torch.nn.Module, granularity: Granularity, config: Config) -> None:
-    """Refuse what `Training` could not take, while the model is still untouched."""
+    """Refuse what `Trainer` could not take, while the model is still untouched."""
     own = {id(param) for param in module.parameters()}
     listed = [param for group in optimizer.param_groups for param in group["params"]]
-    if strangers := [param for param in listed if id(param) not in own]:
+    if outside := [param for param in listed if id(param) not in own]:
         raise ConfigError(
             f"The optimizer holds tensors that are not parameters of the model (shapes "
-            f"{some(str(tuple(param.shape)) for param in strangers)}). Register them in the model, and build a new "
+            f"{some(str(tuple(param.shape)) for param in outside)}). Register them in the model, and build a new "
             "optimizer if this one was initialized before."
         )
     offload = config.zero_optimization.optimizer_offload

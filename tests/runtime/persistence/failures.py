@@ -9,7 +9,7 @@ import pytest
 import torch.distributed as dist
 
 import runtime
-from tests.runtime.twins import Stack, seeded, settings, start, train
+from tests.runtime.reference import Stack, seeded, settings, start, train
 
 # Every call by which a save changes the disk.
 CHANGES = ("mkdir", "ftruncate", "pwrite", "fsync", "replace", "unlink", "rmdir")
@@ -21,7 +21,7 @@ def trained(steps):
     return engine
 
 
-def save_with_fault(folder, tag, victim, fault, at, async_save=False):
+def save_with_failure(folder, tag, victim, failure, at, async_save=False):
     """The victim's `at`-th change of the disk meets the fault. Returns the changes that it made, and any error."""
     engine = trained(2)
     changes = []
@@ -30,7 +30,7 @@ def save_with_fault(folder, tag, victim, fault, at, async_save=False):
         if not (name == "pwrite" and changes[-2:] == [name, name]):  # two writes stand for all
             changes.append(name)
             if len(changes) == at + 1:
-                if fault == "kill":
+                if failure == "kill":
                     os.kill(os.getpid(), signal.SIGKILL)
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         return real(*arguments, **options)

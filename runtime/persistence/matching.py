@@ -11,10 +11,10 @@ from ckptsvc.catalog import Catalog, Parameter
 from ckptsvc.wording import some
 
 from ..errors import CheckpointError
-from ..zero.elementwise import is_known, sample_state
-from ..zero.shard import Shard, shard_of
-from ..zero.training import Training
-from .entries import EXTRA_STATE, Entries
+from ..sharding.shard import Shard, shard_of
+from ..training.elementwise import is_known, sample_state
+from ..training.trainer import Trainer
+from .state import EXTRA_STATE, StateEntries
 from .values import like
 
 # How the update is computed, which suits the machine that resumes and not the one that saved.
@@ -22,7 +22,7 @@ _NOT_RESTORED = ("fused", "foreach", "capturable", "differentiable", "params", "
 
 
 @dataclass
-class Fit:
+class LoadPlan:
     parameters: dict[Shard, Parameter] = field(default_factory=dict)
     buffers: dict[str, Parameter] = field(default_factory=dict)
     scalars: dict[Shard, dict[str, Any]] = field(default_factory=dict)
@@ -31,51 +31,53 @@ class Fit:
     warnings: list[str] = field(default_factory=list)
 
 
-def fit_names(catalog: Catalog, entries: Entries, strict: bool) -> Fit:
-    fit = Fit()
+def match_names(catalog: Catalog, entries: StateEntries, strict: bool) -> LoadPlan:
+    plan = LoadPlan()
     saved: dict[str, list[Parameter]] = {first: [] for first in entries.tensors}
     for name, first in entries.first_names.items():
         if name in catalog.parameters:
             saved[first].append(catalog.parameters[name])
     missing: list[str] = []
     left_out: list[str] = []
-    unfit: list[str] = []
+    wrong_shape: list[str] = []
     for name, tensor in entries.tensors.items():
         if not saved[name]:
             (left_out if name in catalog.missing and not tensor.requires_grad else missing).append(name)
             continue
         parameter, shape = saved[name][0], tuple(tensor.shape)
         if parameter.weight.shape != shape and not name.endswith(EXTRA_STATE):
-            unfit.append(f"{name} ({parameter.weight.shape} saved, {shape} in the model)")
+            wrong_shape.append(f"{name} ({parameter.weight.shape} saved, {shape} in the model)")
         elif len({other.name for other in saved[name]}) > 1 and catalog.format != "safetensors":
-            unfit.append(f"{' and '.join(other.name for other in saved[name])} (tied in the model, but saved apart)")
+            wrong_shape.append(
+                f"{' and '.join(other.name for other in saved[name])} (tied in the model, but saved apart)"
+            )
         elif shard := shard_of(tensor):
-            fit.parameters[shard] = parameter
+            plan.parameters[shard] = parameter
         else:
-            fit.buffers[name] = parameter
+            plan.buffers[name] = parameter
     used = {parameter.name for parameters in saved.values() for parameter in parameters}
     extra = [p.name for p in catalog.stored if p.name not in used and p.name not in entries.others]
-    found = {"Misshapen": unfit, "Missing from the checkpoint": missing, "Not in the model": extra}
+    found = {"Misshapen": wrong_shape, "Missing from the checkpoint": missing, "Not in the model": extra}
     account = " ".join(f"{kind}: {some(names, 20)}." for kind, names in found.items() if names)
-    if unfit or (strict and account):
-        cure = "Build the model as it was saved." if unfit else "To load the rest, pass load_module_strict=False."
-        raise CheckpointError(f"{catalog.path} does not fit the model, and nothing was loaded. {account} {cure}")
+    if wrong_shape or (strict and account):
+        hint = "Build the model as it was saved." if wrong_shape else "To load the rest, pass load_module_strict=False."
+        raise CheckpointError(f"{catalog.path} does not fit the model, and nothing was loaded. {account} {hint}")
     if account:
-        fit.warnings.append(f"Only a part of the model was loaded. {account}")
+        plan.warnings.append(f"Only a part of the model was loaded. {account}")
     if left_out:
-        fit.warnings.append(f"These frozen weights were not saved, and keep their present values: {some(left_out)}.")
-    return fit
+        plan.warnings.append(f"These frozen weights were not saved, and keep their present values: {some(left_out)}.")
+    return plan
 
 
-def fit_optimizer(catalog: Catalog, training: Training, fit: Fit) -> None:
-    cure = "Use the optimizer that saved it, or pass load_optimizer_states=False."
+def match_optimizer(catalog: Catalog, trainer: Trainer, plan: LoadPlan) -> None:
+    hint = "Use the optimizer that saved it, or pass load_optimizer_states=False."
     if catalog.optimizer_problem or not catalog.groups:
         problem = catalog.optimizer_problem or "it holds none"
-        raise CheckpointError(f"The optimizer state of {catalog.path} cannot be loaded: {problem}. {cure}")
-    optimizer = training.updater.optimizer
+        raise CheckpointError(f"The optimizer state of {catalog.path} cannot be loaded: {problem}. {hint}")
+    optimizer = trainer.updater.optimizer
     fresh = []
-    for number, (group, shards) in enumerate(zip(optimizer.param_groups, training.updater.groups, strict=True)):
-        loaded = {shard: fit.parameters[shard] for shard in shards if shard in fit.parameters}
+    for number, (group, shards) in enumerate(zip(optimizer.param_groups, trainer.updater.groups, strict=True)):
+        loaded = {shard: plan.parameters[shard] for shard in shards if shard in plan.parameters}
         trained = {shard: parameter for shard, parameter in loaded.items() if parameter.group is not None}
         fresh += [s.name for s in loaded.keys() - trained.keys() if s.param.requires_grad and s.split.numel]
         sample = sample_state(optimizer, group)
@@ -84,20 +86,22 @@ def fit_optimizer(catalog: Catalog, training: Training, fit: Fit) -> None:
             if held and sample is not None and (sample.keys() - held or (is_known(optimizer) and held - sample.keys())):
                 raise CheckpointError(
                     f"{shard.name} was saved with the optimizer states {some(sorted(held))}, but "
-                    f"{type(optimizer).__name__} keeps {some(sorted(sample)) or 'none'}. {cure}"
+                    f"{type(optimizer).__name__} keeps {some(sorted(sample)) or 'none'}. {hint}"
                 )
             if shard.split.ranks > 1 and any(state.shape != tuple(shard.shape) for state in parameter.states.values()):
-                raise CheckpointError(f"The optimizer state of {shard.name} is not shaped like it. {cure}")
-            fit.scalars[shard] = {key: _scalar(key, value, sample) for key, value in parameter.scalars.items()}
+                raise CheckpointError(f"The optimizer state of {shard.name} is not shaped like it. {hint}")
+            plan.scalars[shard] = {key: _scalar(key, value, sample) for key, value in parameter.scalars.items()}
         sources = {parameter.group for parameter in trained.values() if parameter.group is not None}
         if not sources and len(catalog.groups) == len(optimizer.param_groups):
             sources = {number}
-        fit.hyperparameters.append(_hyperparameters(catalog, sources, number, group, fit))
+        plan.hyperparameters.append(_hyperparameters(catalog, sources, number, group, plan))
     if fresh:
-        fit.warnings.append(f"These parameters were not being trained, and have no saved state: {some(sorted(fresh))}.")
-    unused = [s.name for s, parameter in fit.parameters.items() if parameter.states and s not in fit.scalars]
+        plan.warnings.append(
+            f"These parameters were not being trained, and have no saved state: {some(sorted(fresh))}."
+        )
+    unused = [s.name for s, parameter in plan.parameters.items() if parameter.states and s not in plan.scalars]
     if unused:
-        fit.warnings.append(f"These parameters are not in the optimizer, so their state is dropped: {some(unused)}.")
+        plan.warnings.append(f"These parameters are not in the optimizer, so their state is dropped: {some(unused)}.")
 
 
 def _scalar(key: str, value: Any, sample: dict[str, Any] | None) -> Any:
@@ -107,14 +111,14 @@ def _scalar(key: str, value: Any, sample: dict[str, Any] | None) -> Any:
 
 
 def _hyperparameters(
-    catalog: Catalog, sources: set[int], number: int, live: dict[str, Any], fit: Fit
+    catalog: Catalog, sources: set[int], number: int, live: dict[str, Any], plan: LoadPlan
 ) -> dict[str, Any]:
     options = [dict(catalog.groups[source].hyperparameters) for source in sorted(sources)]
     if not options:
         return {}
     differing = [key for key in options[0] if any(option.get(key) != options[0][key] for option in options)]
     if differing:
-        fit.warnings.append(
+        plan.warnings.append(
             f"Group {number} joins saved groups that differ in {some(differing)}, which stay as configured."
         )
     return restored_hyperparameters({key: value for key, value in options[0].items() if key not in differing}, live)

@@ -11,11 +11,11 @@ from ..collectives import data_parallel_group as group_of
 from ..comm import init_distributed
 from ..config import ConfigSource, OffloadConfig, load_config
 from ..errors import ConfigError
-from ..heap import HeapTrimmer
-from ..offload import Tier, open_tier
-from . import standin
-from .model import cast_dtype
-from .shard import Shard, gather_whole, shard_of
+from ..memory import HeapTrimmer
+from ..offload import OffloadBackend, open_backend
+from ..sharding.model import cast_dtype
+from ..sharding.partitioned import PartitionedShard, active_inits, is_placeholder
+from ..sharding.shard import Split, gather_full, shard_of
 
 
 class Init:
@@ -49,11 +49,13 @@ class Init:
             offload = OffloadConfig(device="cpu", pin_memory=pin_memory)
         elif remote_device == "nvme" and (offload is None or offload.device != "nvme"):
             raise ConfigError('remote_device="nvme" needs a stage 3 config whose offload_param has device "nvme".')
-        peers = collectives_for(data_parallel_group or group_of(mpu))
-        self._partitioner = _Partitioner(peers, open_tier(offload, peers.device), dtype or settings.dtype)
+        shard_group = collectives_for(data_parallel_group or group_of(mpu))
+        self._partitioner = _Partitioner(
+            shard_group, open_backend(offload, shard_group.device), dtype or settings.dtype
+        )
         if module is not None:
             for name, param in module.named_parameters():
-                if not standin.is_standin(param):
+                if not is_placeholder(param):
                     self._partitioner.partition(param, name)
 
     def __enter__(self) -> None:
@@ -66,68 +68,68 @@ class Init:
 
 
 class _Partitioner:
-    """The `standin.Opener` of one `Init`."""
+    """The `InitContext` of one `Init`."""
 
-    def __init__(self, peers: Collectives, tier: Tier, dtype: torch.dtype | None) -> None:
-        self._peers = peers
-        self._tier = tier
+    def __init__(self, shard_group: Collectives, backend: OffloadBackend, dtype: torch.dtype | None) -> None:
+        self._shard_group = shard_group
+        self._backend = backend
         self._dtype = dtype
         self._heap = HeapTrimmer()
-        self._whole: dict[int, Tensor] = {}
-        self._homes: dict[int, tuple[int, str]] = {}  # by parameter: the id of its module, and a name for messages
+        self._full: dict[int, Tensor] = {}
+        self._modules: dict[int, tuple[int, str]] = {}  # by parameter: the id of its module, and a name for messages
         self._construction_dtypes: dict[int, tuple[torch.dtype, torch.device]] = {}
 
     def start(self) -> None:
-        standin.openers.append(self)
+        active_inits.append(self)
         self._hook = nn.modules.module.register_module_parameter_registration_hook(self._on_parameter)
 
     def stop(self, failed: bool) -> None:
         self._hook.remove()
-        standin.openers.remove(self)
-        whole, self._whole = self._whole, {}
+        active_inits.remove(self)
+        full, self._full = self._full, {}
         if not failed:  # after an error, the other ranks may not be here for the collectives
-            for param in whole.values():
-                self.partition(param, self._home(param)[1])
+            for param in full.values():
+                self.partition(param, self._module_of(param)[1])
 
-    def open(self, shards: list[Shard], keep: list[Tensor]) -> None:
-        self._make_room([*keep, *(shard.param for shard in shards)])
-        for shard, whole in zip(shards, gather_whole([(shard, shard.weight) for shard in shards]), strict=True):
+    def make_plain(self, shards: list[PartitionedShard], keep: list[Tensor]) -> None:
+        self._partition_others([*keep, *(shard.param for shard in shards)])
+        for shard, full in zip(shards, gather_full([(shard, shard.weight) for shard in shards]), strict=True):
             # Initializers must see what they would without us, or they would draw other random numbers.
-            dtype, device = self._construction_dtypes.get(id(shard.param), (whole.dtype, whole.device))
-            shard.dissolve(whole.to(device, dtype))
-            self._whole[id(shard.param)] = shard.param
+            dtype, device = self._construction_dtypes.get(id(shard.param), (full.dtype, full.device))
+            shard.make_plain(full.to(device, dtype))
+            self._full[id(shard.param)] = shard.param
 
     def track(self, param: Tensor) -> None:
-        self._homes.pop(id(param), None)
-        self._whole[id(param)] = param
+        self._modules.pop(id(param), None)
+        self._full[id(param)] = param
 
     def _on_parameter(self, module: nn.Module, name: str, param: nn.Parameter | None) -> None:
-        if param is None or standin.openers[-1] is not self or nn.parameter.is_lazy(param):
+        if param is None or active_inits[-1] is not self or nn.parameter.is_lazy(param):
             return
         if param.is_meta or shard_of(param) is not None:
             return
-        self._homes[id(param)] = (id(module), f"{type(module).__name__}.{name}")
-        self._make_room([param])
-        self._whole[id(param)] = param
+        self._modules[id(param)] = (id(module), f"{type(module).__name__}.{name}")
+        self._partition_others([param])
+        self._full[id(param)] = param
 
-    def _make_room(self, needed: list[Tensor]) -> None:
+    def _partition_others(self, needed: list[Tensor]) -> None:
         """Partition the whole parameters, except those of the modules that `needed` belong to."""
-        modules = {self._home(tensor)[0] for tensor in needed}
-        for key, param in list(self._whole.items()):
-            module, name = self._home(param)
+        modules = {self._module_of(tensor)[0] for tensor in needed}
+        for key, param in list(self._full.items()):
+            module, name = self._module_of(param)
             if module not in modules and not _is_viewed(param):
-                del self._whole[key]
+                del self._full[key]
                 self.partition(param, name)
 
-    def _home(self, tensor: Tensor) -> tuple[int, str]:
-        return self._homes.get(id(tensor), (id(tensor), "A parameter"))
+    def _module_of(self, tensor: Tensor) -> tuple[int, str]:
+        return self._modules.get(id(tensor), (id(tensor), "A parameter"))
 
     def partition(self, param: Tensor, name: str) -> None:
         self._construction_dtypes[id(param)] = (param.dtype, param.device)
-        self._peers.broadcast(param)
+        self._shard_group.broadcast(param)
         self._heap.note_freed(param.nbytes)
-        shard = Shard(param, self._peers, name)
-        shard.partition(shard.split.fragment_of(param), cast_dtype(param.dtype, self._dtype), self._tier)
+        fragment = Split.of(param, self._shard_group).fragment_of(param)
+        PartitionedShard(param, name, self._shard_group, fragment, cast_dtype(param.dtype, self._dtype), self._backend)
 
 
 def _is_viewed(param: Tensor) -> bool:

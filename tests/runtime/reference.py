@@ -16,7 +16,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 ADAMW = {"lr": 0.01, "weight_decay": 0.1, "eps": 1e-3}  # this eps keeps rounding noise from deciding an update's sign
 
 
-class Awkward(nn.Module):
+class EdgeCases(nn.Module):
     """Every kind of parameter that sharding gets wrong easily."""
 
     def __init__(self):
@@ -101,7 +101,7 @@ def train(engine, steps, first=0):
             engine.step()
 
 
-class Twin:
+class Reference:
     """Plain PyTorch on the global batch, with fp32 masters beside a 16-bit model if asked."""
 
     def __init__(self, model, dtype=torch.float32, optimizer=None, clip=1.0, loss_scale=1.0):
@@ -129,7 +129,7 @@ class Twin:
         return norm.item()
 
 
-def run_beside(engine, twin, steps=3, loss_of=None, tolerance=1e-5, after_step=None, first=0):
+def train_and_compare(engine, reference, steps=3, loss_of=None, tolerance=1e-5, after_step=None, first=0):
     """Train both, comparing loss, gradients, norm, weights and optimizer states at every step."""
     loss_of = loss_of or (lambda model, tokens, rank: model(tokens))
     size, accumulation = dist.get_world_size(), engine.gradient_accumulation_steps()
@@ -144,24 +144,28 @@ def run_beside(engine, twin, steps=3, loss_of=None, tolerance=1e-5, after_step=N
         for micro in range(accumulation):
             losses = []
             for rank in range(size):
-                losses.append(loss_of(twin.model, tokens_for(step, micro, rank), rank))
-                twin.backward(losses[-1], 1 / (size * accumulation))
+                losses.append(loss_of(reference.model, tokens_for(step, micro, rank), rank))
+                reference.backward(losses[-1], 1 / (size * accumulation))
             loss = loss_of(engine, tokens_for(step, micro).to(engine.device), dist.get_rank())
             same(loss.detach(), losses[dist.get_rank()].detach(), f"loss at step {step}")
             engine.backward(loss)
             if micro == accumulation - 1:
                 for name, grad in zip(params, utils.safe_get_full_tensors(params.values(), "grad"), strict=True):
-                    same(grad, twin.masters[name].grad, f"gradient of {name} at step {step}")
+                    same(grad, reference.masters[name].grad, f"gradient of {name} at step {step}")
             engine.step()
         assert engine.was_step_applied()
-        same(torch.tensor(engine.get_global_grad_norm()), torch.tensor(twin.step()), "gradient norm")
+        same(torch.tensor(engine.get_global_grad_norm()), torch.tensor(reference.step()), "gradient norm")
         if after_step:
             after_step()
         for name, master in zip(params, utils.safe_get_full_tensors(params.values()), strict=True):
-            same(master, twin.masters[name].detach() if params[name].requires_grad else None, f"{name} at step {step}")
+            same(
+                master,
+                reference.masters[name].detach() if params[name].requires_grad else None,
+                f"{name} at step {step}",
+            )
     for name, param in params.items():
-        for key, value in twin.optimizer.state.get(twin.masters[name], {}).items():
+        for key, value in reference.optimizer.state.get(reference.masters[name], {}).items():
             if isinstance(value, torch.Tensor):
                 same(utils.safe_get_full_optimizer_state(param, key), value, f"{key} of {name}")
-    if (whole := engine.consolidated_state_dict()) is not None:
-        assert_close(whole, twin.model.state_dict(), rtol=tolerance, atol=tolerance)
+    if (full := engine.consolidated_state_dict()) is not None:
+        assert_close(full, reference.model.state_dict(), rtol=tolerance, atol=tolerance)

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from .fetcher import Fetcher
+from .partitioned import is_placeholder, shard_of_placeholder
 from .shard import Shard
-from .standin import is_standin, shard_behind
 
 
 class _WeightView(NamedTuple):
@@ -45,9 +45,9 @@ class SavedWeights:
         return saved_tensors_hooks(_PackAlias(pack), unpack)
 
     def _pack(self, tensor: Tensor) -> Any:
-        if is_standin(tensor):
+        if is_placeholder(tensor):
             return tensor  # a custom Function can save a parameter that nothing has gathered
-        shard = self._fetcher.source_of(tensor)
+        shard = self._fetcher.shard_viewed_by(tensor)
         if shard is not None:
             return _WeightView(shard, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
         return _Activation(tensor.detach(), tensor._version)
@@ -62,12 +62,12 @@ class SavedWeights:
             return saved.tensor
         if isinstance(saved, _WeightView):
             return self._gather(saved.shard).as_strided(saved.size, saved.stride, saved.offset)
-        return self._gather(shard_behind(saved))
+        return self._gather(shard_of_placeholder(saved))
 
     def _gather(self, shard: Shard) -> Tensor:
-        (whole,) = self._fetcher.acquire([shard])
+        (full,) = self._fetcher.acquire([shard])
         self._fetcher.release(shard)
-        return whole.detach()
+        return full.detach()
 
 
 class _PackAlias:

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from .fetcher import Fetcher
-from .saved import SavedWeights
+from .partitioned import PartitionedShard, shard_of_placeholder
+from .saved_tensors import SavedWeights
 from .shard import Shard, shard_of
-from .standin import shard_behind
 
 
 @dataclass
@@ -21,17 +21,17 @@ class _Call:
 
     module: nn.Module
     saving: AbstractContextManager[Any]
-    exposed: dict[Shard, Tensor] = field(default_factory=dict)
-    borrowed: list[Shard] = field(default_factory=list)
+    unsharded: dict[PartitionedShard, Tensor] = field(default_factory=dict)
+    external: list[Shard] = field(default_factory=list)
     own_classes: dict[Shard, type] = field(default_factory=dict)  # of the parameters that are watched
 
 
-class _Borrow(torch.autograd.Function):
+class _AttachGradient(torch.autograd.Function):
     """A parameter's gathered values, with the gradient flowing back to the parameter."""
 
     @staticmethod
-    def forward(ctx: Any, param: Tensor, whole: Tensor) -> Tensor:
-        return whole.detach()
+    def forward(ctx: Any, param: Tensor, full: Tensor) -> Tensor:
+        return full.detach()
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
@@ -65,6 +65,9 @@ class GatherHooks:
         for module in root.modules():
             own = [shard_of(param) for param in module.parameters(recurse=False)]
             self._shards[module] = [shard for shard in own if shard is not None]
+            for shard in own:
+                if isinstance(shard, PartitionedShard):
+                    shard.gatherer = self
             if not isinstance(module, torch.jit.ScriptModule):
                 self._handles += [
                     module.register_forward_pre_hook(_ModuleHook(self._enter), prepend=True),
@@ -74,35 +77,39 @@ class GatherHooks:
     def remove(self) -> None:
         for handle in self._handles:
             handle.remove()
+        for shards in self._shards.values():
+            for shard in shards:
+                if isinstance(shard, PartitionedShard):
+                    shard.gatherer = None
 
-    def can_lend(self, differentiable: bool) -> bool:
+    def can_gather(self, differentiable: bool) -> bool:
         """Whether every rank can be expected to be running this same code, as a gather requires."""
         builds_loss = self._loss_is_open and differentiable and torch.is_grad_enabled()
         return bool(self._calls) or self._in_backward or builds_loss
 
-    def lend(self, standin: Tensor) -> Tensor:
+    def gather_for_op(self, placeholder: Tensor) -> Tensor:
         """The values of a parameter that is used outside its own module."""
-        shard = shard_behind(standin)
-        (whole,) = self.fetcher.acquire([shard])
-        if self._calls and shard not in self._calls[-1].borrowed:
-            self._calls[-1].borrowed.append(shard)
+        shard = shard_of_placeholder(placeholder)
+        (full,) = self.fetcher.acquire([shard])
+        if self._calls and shard not in self._calls[-1].external:
+            self._calls[-1].external.append(shard)
         else:
             self.fetcher.release(shard)
-        borrow: Any = _Borrow.apply
-        return borrow(standin, whole) if standin.requires_grad and torch.is_grad_enabled() else whole
+        attach: Any = _AttachGradient.apply
+        return attach(placeholder, full) if placeholder.requires_grad and torch.is_grad_enabled() else full
 
     @contextmanager
-    def backward_pass(self, keep_whole: Sequence[Shard]) -> Iterator[None]:
-        """Run a backward. With `keep_whole`, those weights are gathered first and no trace is followed."""
-        self.fetcher.acquire(keep_whole)
-        self.fetcher.begin_pass(None if keep_whole else "backward")
+    def backward_pass(self, keep_gathered: Sequence[Shard]) -> Iterator[None]:
+        """Run a backward. With `keep_gathered`, those weights are gathered first and no trace is followed."""
+        self.fetcher.acquire(keep_gathered)
+        self.fetcher.begin_pass(None if keep_gathered else "backward")
         self._in_backward = True
         try:
             yield
         finally:
             self.unwind()
             self._in_backward = self._loss_is_open = False
-            for shard in keep_whole:
+            for shard in keep_gathered:
                 self.fetcher.release(shard)
             self.fetcher.end_pass()
 
@@ -119,10 +126,11 @@ class GatherHooks:
         call = _Call(module, self._saved.scope())
         call.saving.__enter__()
         self._calls.append(call)
-        if shards := [shard for shard in self._shards[module] if shard.partitioned]:
-            for shard, whole in zip(shards, self.fetcher.acquire(shards), strict=True):
-                shard.expose(whole)
-                call.exposed[shard] = whole
+        shard: Shard
+        if shards := [shard for shard in self._shards[module] if isinstance(shard, PartitionedShard)]:
+            for shard, full in zip(shards, self.fetcher.acquire(shards), strict=True):
+                shard.unshard(full)
+                call.unsharded[shard] = full
         for shard in self._shards[module]:
             if shard.partitioned or shard.master not in (None, shard.weight):  # a change must reach another copy
                 own_class = call.own_classes[shard] = type(shard.param)
@@ -135,11 +143,11 @@ class GatherHooks:
         call.saving.__exit__(None, None, None)
         for shard, own_class in call.own_classes.items():
             shard.param.__class__ = own_class
-        for shard, whole in call.exposed.items():
-            if shard.param.data_ptr() != whole.data_ptr() and shard.param.shape == whole.shape:
-                whole.copy_(shard.param.detach())  # the module assigned to `data`, as a norm constraint does
-            shard.conceal()
-        for shard in (*call.exposed, *call.borrowed):
+        for shard, full in call.unsharded.items():
+            if shard.param.data_ptr() != full.data_ptr() and shard.param.shape == full.shape:
+                full.copy_(shard.param.detach())  # the module assigned to `data`, as a norm constraint does
+            shard.reshard()
+        for shard in (*call.unsharded, *call.external):
             self.fetcher.release(shard)
         if not self._calls and not self._in_backward:
             self.fetcher.end_pass()
@@ -152,7 +160,7 @@ def _watching(own_class: type) -> type:
 
     def data(param: Tensor) -> Any:
         if (shard := shard_of(param)) is not None:
-            shard.unseen_changes += 1
+            shard.data_accesses += 1
         return plain.__get__(param)
 
     return type(own_class.__name__, (own_class,), {"data": property(data, plain.__set__)})

@@ -1,0 +1,86 @@
+"""An engine's files: what its `save_checkpoint`, `load_checkpoint` and `save_16bit_model` come to."""
+
+import os
+from functools import cached_property
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from safetensors.torch import save_file
+from torch import Tensor
+
+from ckptsvc.storage.durable import make_folders, replacing, sync
+
+from ..errors import CheckpointError
+from ..sharding.model import ShardedModel
+from ..sharding.shard import shard_of
+from .coordinator import Coordinator
+from .loading import LoadOptions, load
+from .saving import PendingSave, SaveOptions, Saver
+from .state import RunState
+
+
+class Checkpointer:
+    @cached_property
+    def _coordinator(self) -> Coordinator:
+        return Coordinator()
+
+    @cached_property
+    def _saver(self) -> Saver:
+        return Saver(self._coordinator)
+
+    def save(self, live: RunState, options: SaveOptions, in_background: bool) -> PendingSave | None:
+        return self._saver.save(live, options, in_background)
+
+    def wait(self) -> None:
+        if "_saver" in vars(self):  # making one is collective, and waiting is not
+            self._saver.wait()
+
+    def close(self) -> None:
+        try:
+            self.wait()
+        finally:
+            vars(self).pop("_saver", None)
+            vars(self).pop("_coordinator", None)
+
+    def load(self, live: RunState, run: str, tag: str | None, options: LoadOptions) -> tuple[str | None, Any]:
+        self._saver.join()
+        loaded = load(live, self._coordinator, run, tag, options)
+        if loaded is None:
+            return None, None
+        self._saver.resumed_from.add(loaded[0] if os.path.isdir(loaded[0]) else os.path.dirname(loaded[0]))
+        return loaded
+
+    def save_full_model(self, model: ShardedModel, path: str, exclude_frozen: bool) -> None:
+        self._saver.join()
+        if model.dp_group.size != dist.get_world_size():
+            raise CheckpointError("With an mpu no rank can gather the whole model. Use save_checkpoint.")
+        live = model.module.state_dict(keep_vars=True)
+        frozen = {name for name, value in live.items() if shard_of(value) and not value.requires_grad}
+        state = model.full_state_dict() or {}
+        kept = {name: value for name, value in state.items() if not (exclude_frozen and name in frozen)}
+        self._coordinator.run(f"Saving {path}", first=lambda _: _write_state_dict(kept, path))
+
+
+def as_folder(path: str | os.PathLike[str]) -> str:
+    if "://" in os.fspath(path):
+        raise CheckpointError(f"{path} is a URL. Give a folder on a file system that all ranks share.")
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def _write_state_dict(state: dict[str, Any], path: str) -> None:
+    make_folders(os.path.dirname(path))
+    with replacing(path) as replacement:
+        if path.endswith(".safetensors"):
+            save_file(_untied(state), replacement.path, {"format": "pt"})
+        else:
+            with open(replacement.path, "wb") as file:
+                torch.save(state, file)
+        sync(replacement.path)
+        replacement.commit()
+
+
+def _untied(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """safetensors has no ties, and a strict `load_state_dict` wants every name."""
+    first = {id(tensor): name for name, tensor in reversed(state.items())}
+    return {name: t.contiguous() if first[id(t)] == name else t.contiguous().clone() for name, t in state.items()}

@@ -1,0 +1,231 @@
+"""A model's parameters as shards: how each is placed, and how replicas are kept up to date."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ckptsvc.wording import some
+
+from ..collectives import Collectives, batches, collectives_for
+from ..config import Config, ZeroConfig
+from ..errors import ConfigError
+from ..log import warn
+from ..memory import HeapTrimmer
+from ..offload import OffloadBackend, open_backend
+from .fetcher import Fetcher, FetchLimits
+from .hooks import GatherHooks
+from .partitioned import PartitionedShard
+from .shard import ReplicatedShard, Shard, Split, gather_full, shard_of
+
+_CASTABLE = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+
+
+_VECTOR = 64  # Updates are cut at multiples of this, so that where a cut falls never changes how a kernel rounds.
+_HOST_UPDATE = 4_000_000
+_DEVICE_UPDATE = 64_000_000
+
+
+@dataclass(frozen=True)
+class Limits:
+    """In elements. The config's sizes are upper limits: beyond what the back end can use, they only cost memory."""
+
+    reduce: int
+    gather: int
+    prefetch: int
+    update: int
+
+    @classmethod
+    def of(cls, zero: ZeroConfig, shard_group: Collectives) -> "Limits":
+        on_host = shard_group.device.type == "cpu" or zero.optimizer_offload is not None
+        update = _HOST_UPDATE if on_host else _DEVICE_UPDATE
+        update = min(zero.sub_group_size or update, update)
+        update = max(_VECTOR, update - update % _VECTOR)
+        return cls(
+            reduce=min(zero.reduce_bucket_size, shard_group.bucket_limit),
+            gather=min(zero.allgather_bucket_size, shard_group.bucket_limit, update),
+            prefetch=min(zero.stage3_prefetch_bucket_size, shard_group.bucket_limit),
+            update=update,
+        )
+
+
+def cast_dtype(own: torch.dtype, wanted: torch.dtype | None) -> torch.dtype:
+    return wanted if wanted is not None and own in _CASTABLE else own
+
+
+class ShardedModel:
+    def __init__(self, module: nn.Module, config: Config, dp_group: Collectives) -> None:
+        """Shard `module` in place, starting from the weights and buffers of the first of the data-parallel ranks."""
+        self.module = module
+        self.zero = config.zero_optimization
+        self.dp_group = dp_group
+        """The data-parallel ranks."""
+        self.shard_group = dp_group if self.zero.stage else collectives_for(None)
+        """The ranks that state is split across."""
+        self.limits = Limits.of(self.zero, dp_group)
+        self.shards: dict[str, Shard] = {}
+        """By the parameter's first name in the module."""
+        self._on_close: list[Callable[[], None]] = []
+        self._replicas_stale = False
+        self._new_parameters: set[str] = set()
+
+        named = dict(module.named_parameters())
+        _check_parameters(named, dp_group)
+        if self.zero.stage == 3 and any(map(_is_compiled, module.modules())):
+            raise ConfigError("torch.compile cannot follow stage 3's gathers. Use stage 2, or the uncompiled model.")
+        for previous in set(filter(None, (model_of(shard_of(param)) for param in named.values()))):
+            previous.close()
+        backend = open_backend(self.zero.param_offload, dp_group.device)
+        self._place_buffers(config)
+        self._place_parameters(named, config.dtype, backend)
+        self.hooks: GatherHooks | None = None
+        if self.zero.stage == 3:
+            limits = FetchLimits(
+                self.limits.prefetch, self.zero.stage3_max_live_parameters, self.zero.stage3_max_reuse_distance
+            )
+            fetcher = Fetcher(list(self.shards.values()), self.shard_group, limits)
+            self.hooks = GatherHooks(module, fetcher, self.refresh_stale_replicas)
+            self._on_close.append(self.hooks.remove)
+
+    def register_gradient_hook(self, shard: Shard, hook: Callable[[Tensor], None]) -> None:
+        """Call `hook` with the parameter whenever backward has added to its gradient, until `close`."""
+        handle = shard.param.register_post_accumulate_grad_hook(hook)  # type: ignore[no-untyped-call]
+        self._on_close.append(handle.remove)
+
+    def on_close(self, callback: Callable[[], None]) -> None:
+        self._on_close.append(callback)
+
+    def close(self) -> None:
+        """Take every hook off the module and free the training state. The weights stay as they are."""
+        while self._on_close:
+            self._on_close.pop()()
+        self.hooks = None
+        for shard in self.shards.values():
+            shard.owner = shard.master = shard.grad = None
+            shard.state, shard.scalars, shard.has_grad = {}, {}, False
+
+    def warn_of_new_parameters(self) -> None:
+        new = [name for name, p in self.module.named_parameters() if p.requires_grad and shard_of(p) is None]
+        if not self._new_parameters.issuperset(new):
+            self._new_parameters.update(new)
+            warn(f"These parameters came after initialize and do not train: {some(new)}. Call initialize again.")
+
+    def sync_from_params(self) -> None:
+        for shard in self.shards.values():
+            shard.sync_from_param()
+
+    def gather_replicas(self, shards: Iterable[Shard] | None = None) -> None:
+        """Bring every rank's replicas up to date with the rows that their owners hold. Collective."""
+        chosen = self.shards.values() if shards is None else shards
+        replicas = [shard.replica for shard in chosen if isinstance(shard, ReplicatedShard)]
+        for batch in batches(replicas, self.shard_group.packed_size, self.limits.gather):
+            self.shard_group.all_gather(batch)()
+
+    def mark_replicas_stale(self) -> None:
+        """Have `gather_replicas` run before the next stage 3 forward, even if no other rank asks for it."""
+        self._replicas_stale = True
+
+    def refresh_stale_replicas(self) -> None:
+        if self.hooks is not None and self.hooks.fetcher.sum_checked([self._replicas_stale])[0]:
+            self._replicas_stale = False
+            self.gather_replicas()
+
+    def full_state_dict(self) -> dict[str, Any] | None:
+        """The module's state dict with full weights, on the CPU of data-parallel rank 0. None elsewhere. Collective."""
+        keep = self.dp_group.rank == 0
+        shards = list(self.shards.values())
+        gathered = zip(shards, gather_full([(shard, shard.weight) for shard in shards]), strict=True)
+        weights = {shard: full.to("cpu", copy=True) for shard, full in gathered if keep}
+        if not keep:
+            return None
+        state = self.module.state_dict(keep_vars=True)
+        for name, value in state.items():
+            if isinstance(value, Tensor):
+                shard = shard_of(value)
+                state[name] = value.detach().to("cpu", copy=True) if shard is None else weights[shard]
+        return state
+
+    def _place_buffers(self, config: Config) -> None:
+        for module in self.module.modules():
+            # Buffers such as rotary frequencies need their precision, but a norm's statistics must match its weight.
+            is_norm = isinstance(module, nn.modules.batchnorm._NormBase)
+            dtype = config.data_types.buffer_dtype or (config.dtype if is_norm else None)
+            for buffer in module.buffers(recurse=False):
+                buffer.data = buffer.data.to(self.dp_group.device, cast_dtype(buffer.dtype, dtype))
+                self.dp_group.broadcast(buffer)
+
+    def _place_parameters(
+        self, named: dict[str, nn.Parameter], dtype: torch.dtype | None, backend: OffloadBackend
+    ) -> None:
+        persistent_budget = self.zero.stage3_model_persistence_threshold
+        heap = HeapTrimmer()
+        # TorchScript takes no hooks and reads its parameters without Python, so nothing could gather them.
+        modules = [module for module in self.module.modules() if isinstance(module, torch.jit.ScriptModule)]
+        scripted = {id(param) for module in modules for param in module.parameters()}
+        for name, param in named.items():
+            numel = param.numel()
+            heap.note_freed(numel * param.element_size())
+            persists = numel <= min(self.zero.stage3_param_persistence_threshold, persistent_budget)
+            persistent_budget -= numel if persists else 0
+            replicated = self.zero.stage < 3 or persists or id(param) in scripted
+            param.grad = None
+            earlier = shard_of(param)
+            stored = cast_dtype(param.dtype, dtype)
+            shard: Shard
+            partitioned = earlier if isinstance(earlier, PartitionedShard) else None
+            if (
+                partitioned
+                and partitioned.shard_group.process_group is self.shard_group.process_group
+                and not replicated
+            ):
+                shard = PartitionedShard(param, name, self.shard_group, partitioned.weight.read(), stored, backend)
+            else:
+                full = partitioned.make_plain() if partitioned else param.data
+                self.dp_group.broadcast(full)
+                if replicated:
+                    shard = ReplicatedShard(param, name, self.shard_group, full, stored)
+                else:
+                    fragment = Split.of(full, self.shard_group).fragment_of(full)
+                    shard = PartitionedShard(param, name, self.shard_group, fragment, stored, backend)
+            shard.owner, shard.dp_group = self, self.dp_group
+            self.shards[name] = shard
+
+
+def model_of(shard: Shard | None) -> ShardedModel | None:
+    return shard.owner if shard is not None and isinstance(shard.owner, ShardedModel) else None
+
+
+def _is_compiled(module: nn.Module) -> bool:
+    return type(module).__name__ == "OptimizedModule" or getattr(module, "_compiled_call_impl", None) is not None
+
+
+def _check_parameters(named: dict[str, nn.Parameter], dp_group: Collectives) -> None:
+    seen: dict[int, str] = {}
+    for name, param in named.items():
+        if nn.parameter.is_lazy(param):
+            raise ConfigError(f"{name} has no shape yet. Run one forward pass before initialize.")
+        if param.is_meta:
+            raise ConfigError(f"{name} is on the meta device and has no values. Build the model under zero.Init.")
+        if param.is_complex():
+            raise ConfigError(f"{name} is complex, which is not supported. Store it with torch.view_as_real.")
+        if (shard := shard_of(param)) and shard.partitioned and shard.shard_group.size != dp_group.size:
+            raise ConfigError(
+                f"{name} is partitioned across {shard.shard_group.size} ranks, but the data-parallel group has "
+                f"{dp_group.size}. Give zero.Init and initialize the same mpu."
+            )
+        if param.numel() and seen.setdefault(param.data_ptr(), name) != name:
+            raise ConfigError(
+                f"{name} and {seen[param.data_ptr()]} are two parameters on the same memory, and sharding would "
+                "untie them. Tie them by assigning the parameter itself: `b.weight = a.weight`."
+            )
+    # Ranks with different models would exchange the wrong tensors, so compare a summary first.
+    summary = [len(named), sum((index + 1) * param.numel() for index, param in enumerate(named.values())) % 2**31]
+    first = torch.tensor(summary, device=dp_group.device)
+    dp_group.broadcast(first)
+    if dp_group.sum([first.tolist() != summary])[0]:
+        raise ConfigError(
+            "The data-parallel ranks have different parameters. Build the same model on each, or pass mpu if they "
+            "hold different parts of one."
+        )
