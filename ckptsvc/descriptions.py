@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, Literal
 
-from .catalog import Catalog, Kind, Tensor, Training
+from .catalog import Catalog, Kind, Tensor
 from .errors import CkptsvcError
 from .formats import Source
+from .offload import offload_device
 
 
 @dataclass(frozen=True)
@@ -109,8 +110,8 @@ def summarize(source: Source) -> Summary:
         world_size=training.world_size,
         model_parallel=dict(training.model_parallel),
         precision=training.precision,
-        offload_optimizer=_offload_device(training, "offload_optimizer", "cpu_offload", least_stage=1),
-        offload_param=_offload_device(training, "offload_param", "cpu_offload_param", least_stage=3),
+        offload_optimizer=_offload_device(catalog, "optimizer"),
+        offload_param=_offload_device(catalog, "param"),
         samples=training.samples,
         file_count=len(catalog.files),
         size=sum(file.size for file in catalog.files),
@@ -129,17 +130,13 @@ def summarize(source: Source) -> Summary:
     )
 
 
-def _offload_device(training: Training, block: str, older_switch: str, least_stage: int) -> str | None:
-    """A block that is merely present offloads nothing, and neither does one that the stage has no use for."""
+def _offload_device(catalog: Catalog, what: Literal["optimizer", "param"]) -> str | None:
+    training = catalog.training
     if not training.config or training.stage is None:
         return None
-    zero = training.config.get("zero_optimization")
-    if training.stage < least_stage or not isinstance(zero, dict):
-        return "none"
-    device = zero[block].get("device") if isinstance(zero.get(block), dict) else None
-    if device == "nvme" and training.stage == 3:  # the lower stages keep it in host memory
-        return "nvme"
-    return "cpu" if device in ("cpu", "nvme") or zero.get(older_switch) is True else "none"
+    device = offload_device(training.config, what, training.stage)
+    # Below stage 3, DeepSpeed accepts "nvme" but keeps the state in host memory. The runtime does use NVMe.
+    return "cpu" if device == "nvme" and training.stage < 3 and catalog.format != "native" else device
 
 
 def parameter_row(catalog: Catalog, name: str) -> ParameterRow:

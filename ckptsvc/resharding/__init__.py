@@ -37,7 +37,7 @@ def reshard(
 
     The keywords are the options of `ckptsvc reshard`, and `progress` is called as by `convert`.
     """
-    from ..formats.settings import read_settings
+    from ..settings_file import read_settings
     from .command import write_resharded
     from .target import plan_target
 

@@ -12,6 +12,7 @@ from ..catalog import Catalog, DType, Json, Training
 from ..errors import ExportRefused, UsageError
 from ..formats.batches import configured_batch, global_batch_size, nearest_batch
 from ..formats.deepspeed.fields import lookup
+from ..offload import offload_device
 from ..wording import some
 
 _DTYPES = {"bf16": DType.BF16, "fp16": DType.F16, "fp32": DType.F32}
@@ -35,8 +36,7 @@ class Target:
 
     @property
     def offloads(self) -> bool:
-        device = lookup(self.config, _ZERO, "offload_optimizer", "device")
-        return device in ("cpu", "nvme") or lookup(self.config, _ZERO, "cpu_offload") is True
+        return offload_device(self.config, "optimizer", self.stage) != "none"
 
     @property
     def uses_bf16_optimizer(self) -> bool:
@@ -68,7 +68,7 @@ class Target:
     @property
     def splits_by_dtype(self) -> bool:
         """Whether parameters can stay in fp32 in a 16-bit run, each dtype in sub-groups of its own."""
-        offloads_weights = lookup(self.config, _ZERO, "offload_param", "device") in ("cpu", "nvme")
+        offloads_weights = offload_device(self.config, "param", self.stage) != "none"
         return self.stage == 3 and self.precision != "fp32" and not offloads_weights
 
     @property
@@ -112,7 +112,7 @@ def plan_target(catalog: Catalog, world_size: int, stage: int | None, given: dic
         settings[f"{_ZERO}.round_robin_gradients"] = bool(_flag(config, _ZERO, "round_robin_gradients"))
         if _flag(config, _ZERO, "parameter_alignment"):  # releases before 0.20 reject the key, whatever its value
             settings[f"{_ZERO}.parameter_alignment"] = True
-    if lookup(config, _ZERO, "offload_optimizer", "device") == "nvme":
+    if offload_device(config, "optimizer", target.stage) == "nvme":
         settings[f"{_ZERO}.offload_optimizer.device"] = "cpu"
         target.warnings.append("The output has no swap files, so the run must resume with its optimizer off NVMe.")
     if given is None and _count(config, _ZERO, "mics_shard_size"):
@@ -147,7 +147,7 @@ def _check(given: dict[str, Any]) -> None:
     if type(given.get(_ZERO, {})) is not dict:
         raise UsageError(f'In --ds-config, {_ZERO} must be an object, such as {{"stage": 2}}.')
     refused = {
-        "NVMe offload of the optimizer": lookup(given, _ZERO, "offload_optimizer", "device") == "nvme",
+        "NVMe offload of the optimizer": offload_device(given, "optimizer", stage=3) == "nvme",
         "MiCS": _count(given, _ZERO, "mics_shard_size"),
         "checkpoint.load_universal": _flag(given, "checkpoint", "load_universal"),
         "tensor parallelism": (_count(given, "tensor_parallel", "autotp_size") or 1) > 1,

@@ -9,7 +9,7 @@ from typing import Any, get_args
 from pydantic import ValidationError
 
 from ckptsvc.errors import UsageError
-from ckptsvc.formats.settings import parse_settings
+from ckptsvc.settings_file import parse_settings
 
 from ..errors import ConfigError
 from ..log import warn

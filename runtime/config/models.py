@@ -8,6 +8,8 @@ from typing import Annotated, Any, Literal, NamedTuple
 import torch
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from ckptsvc.offload import offload_device
+
 from ..errors import ConfigError
 
 _DTYPES = {
@@ -109,16 +111,16 @@ class ZeroConfig(Block):
     @property
     def optimizer_offload(self) -> OffloadConfig | None:
         """How masters, optimizer state and gradient shards are offloaded; None if they are not."""
-        return self._in_effect(self.offload_optimizer, first_stage=1)
+        return self._in_effect("optimizer", self.offload_optimizer)
 
     @property
     def param_offload(self) -> OffloadConfig | None:
         """How parameter shards are offloaded; None if they are not."""
-        return self._in_effect(self.offload_param, first_stage=3)
+        return self._in_effect("param", self.offload_param)
 
-    def _in_effect(self, offload: OffloadConfig, first_stage: int) -> OffloadConfig | None:
-        # The only place that decides whether offload is on. The device does, never the presence of a block.
-        return offload if offload.device != "none" and self.stage >= first_stage else None
+    def _in_effect(self, what: Literal["optimizer", "param"], offload: OffloadConfig) -> OffloadConfig | None:
+        config = {"zero_optimization": {f"offload_{what}": {"device": offload.device}}}
+        return None if offload_device(config, what, self.stage) == "none" else offload
 
 
 class Fp16Config(Block):

@@ -7,6 +7,7 @@ from array import array
 from functools import cache
 
 from ...catalog import DType, EvenSplit, Parameter, Partitions, Tensor, partition_numel
+from ...offload import offload_device
 from ...storage import File
 from ..torchfile import StoredTensor
 from . import fields
@@ -42,7 +43,7 @@ class FrozenPieces:
     def place(self, placement: Placement) -> None:
         # One that was frozen after the optimizer got it is listed here too, but has a master and states.
         trained = {parameter.name for parameter in placement.parameters}
-        on_nvme = fields.lookup(self._first.config, "zero_optimization", "offload_param", "device") == "nvme"
+        on_nvme = offload_device(self._first.config, "param", stage=3) == "nvme"
         swapped = {name for name in self._lengths if on_nvme and not self._offsets[name]}
         placement.missing |= dict.fromkeys(sorted(swapped - trained), _SWAPPED)
         if misfits := [(file, name) for name, file in self._misfits.items() if name not in swapped]:

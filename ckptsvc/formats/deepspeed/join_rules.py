@@ -13,9 +13,9 @@ from typing import Any
 
 from ...catalog.boxes import Shape
 from ...errors import UsageError
+from ...settings_file import read_settings
 from ...storage import Store
 from ..refusals import too_new
-from ..settings import read_settings
 from ..torchfile.values import as_shape, is_count
 from . import cuts, fields
 from .cuts import Cut

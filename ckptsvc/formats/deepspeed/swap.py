@@ -6,6 +6,7 @@ import os
 from collections.abc import Sequence
 
 from ...catalog import WEIGHT
+from ...offload import offload_device
 from ...storage import File
 from ..refusals import unsupported
 from . import fields
@@ -19,7 +20,7 @@ _RANK_FOLDERS_SINCE = (0, 18)
 
 def locate_swapped(files: StepFiles, model: ModelFile, ranks: Sequence[OptimizerFile], step_folder: str) -> None:
     """Point each placeholder to its swap file."""
-    if fields.lookup(model.config, "zero_optimization", "offload_optimizer", "device") != "nvme":
+    if offload_device(model.config, "optimizer", stage=3) != "nvme":
         return
     for rank in ranks:
         swapped = [buffer for buffer in rank.buffers if buffer.pieces[WEIGHT].length == 0]

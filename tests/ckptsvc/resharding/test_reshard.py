@@ -203,7 +203,7 @@ def test_missing_hyperparameters_come_from_the_config(config, out):
         ({"zero_optimization": {"stage": 3, "sub_group_size": "big"}}, [], "whole number"),
         ({"zero_optimization": {"stage": 2, "round_robin_gradients": "no"}}, [], "true or false"),
         ({"zero_optimization": {"stage": 3, "offload_optimizer": {"device": "nvme"}}}, [], "NVMe"),
-        ("{'stage': 2}", [], "line 1"),
+        ('{"stage" 2}', [], "line 1"),
         ({"zero_optimization": {"stage": 2}}, ["--world-size", 0], "from 1"),
     ],
 )

@@ -138,10 +138,28 @@ def test_a_file_as_people_save_it(tmp_path, encoding):
     assert block.optimizer_offload.nvme_path.name == "b#c"
 
 
+def test_hjson_as_deepspeed_reads_it(tmp_path):
+    text = "{\n\u00a0train_batch_size: 8\n  zero_optimization: {stage: 3}\n  optimizer: {\n    type: AdamW\n  }\n}"
+    (tmp_path / "ds.json").write_text(text, "utf-8")
+    config = load_config(tmp_path / "ds.json")
+    assert (config.train_batch_size, config.zero_optimization.stage, config.optimizer.type) == (8, 3, "AdamW")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"])
+def test_a_path_keeps_its_accents_in_every_encoding(tmp_path, encoding):
+    block = {"stage": 3, "stage3_max_live_parameters": float("inf"), "offload_param": {"nvme_path": "/données/été"}}
+    (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": block}, ensure_ascii=False), encoding)
+    assert str(load_config(tmp_path / "ds.json").zero_optimization.offload_param.nvme_path) == "/données/été"
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('{\n"a": 1\n"b": 2}', "line 3"),
+        ('{\n"a": 1,\n"b" 2}', "line 3"),
+        ("{\n\u201cbf16\u201d: {}\n}", "curly quotes"),
+        ("// nothing yet", "is empty"),
+        ("{ /* open", "never closed"),
+        ('{"bf16": {"enabled": True}}', "lower case"),
         ('{"bf16": {}, "bf16": {}}', "bf16 twice"),
         ("[]", "list"),
         (None, "Cannot read"),
@@ -149,6 +167,6 @@ def test_a_file_as_people_save_it(tmp_path, encoding):
 )
 def test_an_unreadable_file(tmp_path, text, message):
     if text is not None:
-        (tmp_path / "ds.json").write_text(text)
+        (tmp_path / "ds.json").write_text(text, "utf-8")
     with pytest.raises(ConfigError, match=message):
         load_config(str(tmp_path / "ds.json"))
