@@ -173,7 +173,7 @@ def test_rules_that_do_not_fit_are_refused(change, complaint, unrecorded, rules,
     assert complaint in refusal(unrecorded.run, "--tp-rules", rules(LLAMA_RULES | change))
 
 
-@pytest.mark.parametrize("text", ["", "[0]", '{"a": "rows"}', '{"a": true}', '{"a": {"dim": 0, "parts": 0}}', "{a: 0}"])
+@pytest.mark.parametrize("text", ["", "[0]", '{"a": "rows"}', '{"a": true}', '{"a": {"dim": 0, "parts": 0}}', "{a 0}"])
 def test_malformed_rules_are_wrong_usage(text, unrecorded, rules, cli, out):
     outcome = cli("convert", unrecorded.run, out, "--tp-rules", rules(text))
     assert outcome.status == 2
