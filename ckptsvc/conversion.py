@@ -66,7 +66,7 @@ def convert(
         raise UsageError(f"{path} is one file, and {option(name)} needs a folder. Name a folder.", option=name)
     store = Store()
     opened = open_source(store, as_path(source), tag, step, read_options(options))
-    assets = None if to.one_file else find_assets(store, opened.surroundings, options.assets_from)
+    assets = None if to.one_file else find_assets(store, opened.asset_dirs, options.assets_from)
     return export(store, opened, assets, options, to, Manner(fsync, dry_run, scheduler, progress))
 
 

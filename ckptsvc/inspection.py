@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from .checkpoint import Checkpoint, read_options
 from .errors import DamagedCheckpoint, UsageError
-from .formats import open_source, open_step, steps_at
+from .formats import one_model_of_each, open_source, open_step, steps_at
 from .options import ExportOptions, PathLike, as_path
 from .storage import Store
 
@@ -66,7 +66,7 @@ def verify_run(
     from .analysis.verify import verify_source
 
     store = Store()
-    path, steps = _list_run(store, run, ExportOptions.of(locals()))
+    path, steps = _list_run(store, run, ExportOptions.of(locals()), every_model=True)
     return verify_steps(store, path, steps, partial(verify_source, store, progress=progress))
 
 
@@ -158,11 +158,16 @@ def _opened(
     return source
 
 
-def _list_run(store: Store, run: PathLike, options: ExportOptions) -> tuple[str, list[RunStep]]:
+def _list_run(
+    store: Store, run: PathLike, options: ExportOptions, every_model: bool = False
+) -> tuple[str, list[RunStep]]:
     from .analysis.runs import ONE_OF_MANY, RunStep
 
     path, reading = store.absolute(as_path(run)), read_options(options)
+    steps = steps_at(store, path)
+    if options.key is not None or not every_model:
+        steps = one_model_of_each(store, steps, options.key)
     return path, [
         RunStep.of(store, step, partial(open_step, store, step, ONE_OF_MANY, reading), options.shard_dirs)
-        for step in steps_at(store, path)
+        for step in steps
     ]

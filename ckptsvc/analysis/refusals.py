@@ -13,7 +13,7 @@ def findings_of(error: CkptsvcError, folders: Iterable[str], severity: Severity 
     """An error begins with the file at fault, as `str(File)` gives it, or else lists the absent ones."""
     message = str(error)
     absent = error.files if isinstance(error, FilesAbsent) else ()
-    culprits = [(name.rpartition("/")[2], rank) for name, rank in absent]
+    culprits: list[tuple[str | None, int | None]] = [(name.rpartition("/")[2], rank) for name, rank in absent]
     for folder in sorted(folders, key=len, reverse=True):
         if culprits or message.startswith(folder + " "):  # it is about the folder itself
             break

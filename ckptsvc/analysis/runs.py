@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from ..errors import CkptsvcError, DamagedCheckpoint, NotFound
-from ..formats import Source, Step, open_source, steps_at
-from ..formats.latest import LATEST
-from ..formats.steps import saves_without_steps
-from ..formats.survey import broken_shards, gaps_in_ranks
+from ..errors import CkptsvcError, DamagedCheckpoint
+from ..formats import Source, Step, saves_without_steps, stale_latest, steps_at
 from ..storage import Store
 from .findings import Finding, RunVerification, Verdict, Verification
 from .refusals import findings_of
@@ -28,24 +24,20 @@ class RunStep:
     store: Store
     step: Step
     number: int | None
-    stamp: int
+    stamp: tuple[int, ...]
     open: Callable[[], Source]
     shard_folders: Sequence[str] = ()
 
     @classmethod
     def of(cls, store: Store, step: Step, open: Callable[[], Source], shard_folders: Sequence[str] = ()) -> RunStep:
-        return cls(store, step, step.number(store), _stamp(store, step), open, shard_folders)
+        return cls(store, step, step.number(store), step.stamp(store), open, shard_folders)
 
     def has_gone(self, error: CkptsvcError) -> bool:
         """Whether the error comes from the trainer's work on the folder. Half a deletion looks like damage."""
         return error.code == "checkpoint_changed" or self.has_changed()
 
     def has_changed(self) -> bool:
-        return not self.store.exists(self.step.path) or _stamp(self.store, self.step) != self.stamp
-
-
-def _stamp(store: Store, step: Step) -> int:
-    return store.stamp(step.path, nested=step.format is not None)
+        return not self.store.exists(self.step.path) or self.step.stamp(self.store) != self.stamp
 
 
 def verify_step(step: RunStep, verify: Callable[[Source], Verification], chosen: str) -> Verification:
@@ -73,10 +65,10 @@ def _verify_if_possible(step: RunStep, verify: Callable[[Source], Verification])
 
 def verify_unopened(store: Store, path: str, error: DamagedCheckpoint, shard_folders: Sequence[str]) -> Verification:
     """For whatever a user pointed at. The error names the step that it is about, unless it is about `latest`."""
-    named = [step for step in steps_at(store, path) if re.search(re.escape(step.path) + r"([/ ]|\. )", str(error))]
+    named = [step for step in steps_at(store, path) if step.path == error._step_path] if error._step_path else []
     if not named or error.code == "latest_dangling":
         return Verification(path, "as given", None, "faulty", findings_of(error, [path, os.path.dirname(path)]))
-    step = max(named, key=lambda step: len(step.path))
+    step = named[0]
     findings = _damage_of(store, step, error, shard_folders)
     return Verification(step.path, "it does not open", step.number(store), "faulty", findings)
 
@@ -86,7 +78,7 @@ def _damage_of(store: Store, step: Step, error: DamagedCheckpoint, shard_folders
     folders = [step.path, os.path.dirname(step.path), *map(store.absolute, shard_folders)]
     findings = findings_of(error, folders)
     blamed = {finding.file for finding in findings}
-    faults = [*broken_shards(store, step), *(() if shard_folders else gaps_in_ranks(store, step))]
+    faults = step.find_damage(store, on_one_node=not shard_folders)
     others = (found for fault in faults for found in findings_of(fault, folders))
     return [*findings, *(finding for finding in others if finding.file not in blamed)]
 
@@ -95,29 +87,14 @@ def verify_steps(
     store: Store, path: str, steps: Sequence[RunStep], verify: Callable[[Source], Verification]
 ) -> RunVerification:
     """`steps` come oldest first."""
-    if not steps:
-        raise NotFound(
-            f"{path} holds no checkpoint. Give the folder that the trainer saved to.", "checkpoint_not_found"
-        )
     results = [_verify_if_possible(step, verify) for step in steps]
     last = next((result for result in reversed(results) if result.verdict == "intact"), None)
-    findings = _dangling_latest(store, path)
+    findings = findings_of(error, [path]) if (error := stale_latest(store, path)) else []
     verdicts = {result.verdict for result in results} | ({"faulty"} if findings else set())
     verdict = next(verdict for verdict in _WORST_FIRST if verdict in verdicts)
     findings += _saves_without_shards(store, path, steps)
     intact_path, intact_number = (last.path, last.step) if last else (None, None)
     return RunVerification(path, verdict, intact_path, intact_number, results, findings)
-
-
-def _dangling_latest(store: Store, path: str) -> list[Finding]:
-    """A resume reads `latest`, so a run whose every step is sound can still fail to start."""
-    try:
-        if store.exists(os.path.join(path, LATEST)):
-            open_source(store, path)
-    except CkptsvcError as error:
-        if error.code == "latest_dangling":
-            return findings_of(error, [path])
-    return []
 
 
 def _saves_without_shards(store: Store, path: str, steps: Sequence[RunStep]) -> list[Finding]:

@@ -133,7 +133,7 @@ def _within(
     chosen = [(step, step.number) for step in steps if step.number is not None and wanted.holds(step.number)]
     if not chosen:
         numbers = some((step.number for step in steps if step.number is not None), 12)
-        cure = f"The steps there are: {numbers}." if numbers else "Give the folder that the trainer saved to."
+        cure = f"The steps there are: {numbers}." if numbers else "None of its steps has a known number."
         raise NotFound(f"{path} holds no numbered step in that range. {cure}", "step_not_found")
     return chosen
 

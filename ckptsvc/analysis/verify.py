@@ -7,9 +7,7 @@ from itertools import chain
 
 from ..catalog import Catalog, Checksums, Extent, Parameter, Tensor
 from ..errors import DamagedCheckpoint
-from ..formats import Source
-from ..formats.survey import hollow_files
-from ..formats.unused_members import Unused, unused_members
+from ..formats import Source, UnusedData, format_of, placeholder_files
 from ..storage import File, Store
 from ..wording import counted, some
 from .checks import ValueCheck
@@ -33,7 +31,9 @@ def verify_source(store: Store, source: Source, progress: Progress | None = None
             values.add(check, tallies)
             tensor_count += 1
         findings += _checksum_findings(catalog, scan.finish_all())
-        unused_bytes = _check_unused(store, unused_members(store, catalog, covered), catalog.path, findings, values)
+        unused_bytes = _check_unused(
+            store, format_of(catalog).unused_data(store, catalog, covered), catalog.path, findings, values
+        )
     except DamagedCheckpoint as error:
         if error.code == "checkpoint_changed":
             raise
@@ -53,7 +53,7 @@ def verify_source(store: Store, source: Source, progress: Progress | None = None
 
 def _check_unused(
     store: Store,
-    unused: Iterable[Unused | DamagedCheckpoint],
+    unused: Iterable[UnusedData | DamagedCheckpoint],
     folder: str,
     findings: list[Finding],
     values: ValueFindings,
@@ -151,7 +151,7 @@ def _warnings(store: Store, source: Source) -> Iterator[Finding]:
     if catalog.optimizer_problem:
         message = f"Not all of the optimizer's values could be examined: {catalog.optimizer_problem}."
         yield Finding("warning", "optimizer_unavailable", message)
-    for file, names in hollow_files(store, source):
+    for file, names in placeholder_files(store, source.catalog, source.asset_dirs):
         empty = f"{counted(len(names), 'tensor')} with no values: {some(names, 3)}" if names else "no tensors"
         message = (
             f"{file} is hollow: it has {empty}. The real weights are in the shards, and `ckptsvc convert` joins them."

@@ -81,6 +81,8 @@ class Catalog:
     missing: Mapping[str, str] = field(default_factory=dict)
     # Why the optimizer state that is stored cannot all be given by parameter name.
     optimizer_problem: str | None = None
+    # If this model has no optimizer state although the checkpoint has some: why, and how to get it.
+    no_optimizer_reason: str | None = None
     warnings: tuple[str, ...] = ()
     consulted: tuple[File, ...] = ()  # files that shaped it but are no part of the checkpoint, such as join rules
     key: str | None = None  # which of the checkpoint's state dicts or models this is

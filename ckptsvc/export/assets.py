@@ -61,7 +61,7 @@ class Assets:
         ]
 
 
-def find_assets(store: Store, surroundings: Sequence[str], assets_from: str | None = None) -> Assets:
+def find_assets(store: Store, asset_dirs: Sequence[str], assets_from: str | None = None) -> Assets:
     """Of two files with one name, that in `assets_from` wins, and then the nearer one."""
     assets = Assets()
     if assets_from is not None:
@@ -75,7 +75,7 @@ def find_assets(store: Store, surroundings: Sequence[str], assets_from: str | No
                 "Give the folder of the model that the run started from.",
                 "assets_not_found",
             )
-    for folder in surroundings:
+    for folder in asset_dirs:
         _collect(store, folder, assets)
     return assets
 

@@ -9,12 +9,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import AccessDenied, DamagedCheckpoint, OutputError, Unsupported
-from ..formats import Source
+from ..formats import Source, format_of, sharded_format
 from ..formats.documents import parse_object
 from ..formats.safetensors import conventions
 from ..formats.safetensors.conventions import ADAPTER, INDEX_SUFFIX, MODEL, OPTIMIZER, OPTIMIZER_JSON, SUFFIX
 from ..formats.safetensors.header import read_metadata
-from ..formats.steps import format_of
 from ..reading import TensorReader
 from ..storage import File, Store, commit, urls
 from ..wording import some
@@ -46,11 +45,11 @@ class Destination:
 
     def refuse_source(self, source: Source) -> None:
         catalog = source.catalog
-        sharded = catalog.format != "safetensors"
+        sharded = format_of(catalog).sharded
         # A run folder is off limits too: its config.json is the trainer's, and its shards would win over the export.
         folders = {os.path.dirname(file.path) for file in catalog.files} if sharded else set()
         inside = any(urls.lies_in(self.path, folder) for folder in folders)
-        taken = [catalog.path, *(file.path for file in catalog.files), *source.surroundings[: 2 if sharded else 1]]
+        taken = [catalog.path, *(file.path for file in catalog.files), *source.asset_dirs[: 2 if sharded else 1]]
         if inside or urls.resolved(self.path) in map(urls.resolved, taken):
             raise OutputError(
                 f"{self.path} is part of the source checkpoint. Write somewhere else.", "output_is_source"
@@ -90,7 +89,7 @@ class Destination:
     def _model_files(self, store: Store) -> list[str]:
         """Any of these would be loaded with the new export or in its place, whether or not it has the same name."""
         listing = store.listing(self.path)
-        if format_of(listing.files):
+        if sharded_format(listing):
             raise OutputError(f"{self.path} holds a checkpoint. Write somewhere else.", "output_exists")
         names = (*listing.files, *listing.folders)
         stems = (MODEL, ADAPTER, OPTIMIZER)

@@ -1,7 +1,27 @@
-"""Everything that knows how some program lays out a checkpoint. A format turns a folder into a catalog."""
+"""How each trainer lays out its checkpoints. A format reads a folder into a catalog, and may plan files from one."""
 
-from .base import ReadOptions
-from .locate import Source, open_source, open_step, steps_at
-from .steps import Step, walk
+from .base import Extras, Format, ReadOptions, UnusedData
+from .discovery.locate import Source, one_model_of_each, open_source, open_step, stale_latest, steps_at
+from .discovery.steps import Step, saves_without_steps, walk
+from .discovery.trainer import placeholder_files
+from .registry import format_of, read_extras, sharded_format
 
-__all__ = ["ReadOptions", "Source", "Step", "open_source", "open_step", "steps_at", "walk"]
+__all__ = [
+    "Extras",
+    "Format",
+    "ReadOptions",
+    "Source",
+    "Step",
+    "UnusedData",
+    "format_of",
+    "one_model_of_each",
+    "open_source",
+    "open_step",
+    "placeholder_files",
+    "read_extras",
+    "saves_without_steps",
+    "sharded_format",
+    "stale_latest",
+    "steps_at",
+    "walk",
+]

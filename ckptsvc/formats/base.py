@@ -1,8 +1,15 @@
-"""What every format is given."""
+"""The interface of a checkpoint format. Nothing outside a format's package knows its file names or layout."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ..catalog import Catalog, Checksums, Tensor
+from ..errors import DamagedCheckpoint
+from ..storage import File, Listing, Store
 
 
 @dataclass(frozen=True)
@@ -16,3 +23,85 @@ class ReadOptions:
 
 
 DEFAULT_READ_OPTIONS = ReadOptions()
+
+
+@dataclass
+class Extras:
+    """What a run needs to resume, besides its weights and optimizer state.
+
+    Each tree holds plain values, tuples, bytes and numpy arrays, and a catalog `Tensor` for each torch tensor.
+    """
+
+    scheduler: Any = None
+    loss_scaler: dict[str, float] | None = None  # scale, overflows_left and clean_steps, if the scale is dynamic
+    client_state: dict[Any, Any] = field(default_factory=dict)
+    random: dict[str, Any] = field(default_factory=dict)
+    position: dict[str, Any] = field(default_factory=dict)  # the data loader's epoch, and the order of the gradients
+    module: dict[str, Any] = field(default_factory=dict)  # state dict entries whose values differ by rank
+    unreadable: list[str] = field(default_factory=list)  # where a pickled object was replaced by its class's name
+    checksums: Mapping[File, Checksums] = field(default_factory=dict)  # for the tensors in these trees
+
+
+class UnusedData(NamedTuple):
+    """Bytes of a file that no tensor of the catalog uses, but that the trainer loads when it resumes."""
+
+    file: File
+    checksums: Checksums
+    floats: list[tuple[tuple[str, ...], Tensor]]  # the float tensors among them, each with the keys that lead to it
+
+
+class Format(ABC):
+    """A format needs `name`, `is_own_file` and `read`. The other methods have defaults."""
+
+    name: str  # also the `format` of its catalogs
+    # False for a model in ordinary files. If a folder has both shards and such a model, the shards are used.
+    sharded = True
+
+    @abstractmethod
+    def is_own_file(self, name: str) -> bool:
+        """Whether a file of this name belongs to a checkpoint of this format."""
+
+    @abstractmethod
+    def read(self, store: Store, paths: Sequence[str], options: ReadOptions) -> Catalog:
+        """Read metadata alone. The first path is the step, and any others are its folders on other nodes.
+
+        A format that offers several state dicts sets the catalog's `keys`, and `key` if it took one of them.
+        """
+
+    def recognises(self, listing: Listing) -> bool:
+        """Whether this folder is a step."""
+        return any(map(self.is_own_file, listing.files))
+
+    def is_listed(self, listing: Listing, is_root: bool) -> bool:
+        """For an unsharded format: whether a search of a tree reports this folder, which the format recognises."""
+        return True
+
+    def peek_step(self, store: Store, path: str) -> int | None:
+        """The step number. Override it if that is cheaper than reading the catalog."""
+        return self.read(store, [path], DEFAULT_READ_OPTIONS).training.step
+
+    def folders(self, store: Store, path: str) -> list[str]:
+        """The folders that hold the step's files."""
+        return [path]
+
+    def belongs_to_sibling(self, folder: str, parent: Listing) -> bool:
+        """Whether the subfolder of this name is part of a step in another subfolder, and so no step by itself."""
+        return False
+
+    def config_dirs(self, store: Store, path: str) -> list[str]:
+        """Where the model's config and tokenizer may lie, the nearest first. The last is the run's folder."""
+        return [path, path.rpartition("/")[0] or "/"]
+
+    def find_damage(self, store: Store, path: str, on_one_node: bool) -> Iterator[DamagedCheckpoint]:
+        """Check each file by itself, for a step that does not open: `read` stops at the first error."""
+        return iter(())
+
+    def unused_data(
+        self, store: Store, catalog: Catalog, checked: Mapping[File, Checksums]
+    ) -> Iterator[UnusedData | DamagedCheckpoint]:
+        """For `verify`: what each file holds besides the `checked` ranges, or the error that hides it."""
+        return iter(())
+
+    def read_extras(self, store: Store, catalog: Catalog, rank: int) -> Extras:
+        """As the data-parallel `rank` saved them."""
+        return Extras()

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from ..errors import FilesAbsent, Unsupported
 from ..wording import option, some
 
+UNREADABLE_TENSOR = "it is a sparse, quantized or otherwise wrapped tensor, which safetensors cannot hold"
+
 
 def missing_files(folder: str, files: Sequence[tuple[str, int | None]]) -> FilesAbsent:
     """`files` are names, each with its rank."""

@@ -12,7 +12,7 @@ from ..errors import CkptsvcError, DamagedCheckpoint, NotFound, UsageError
 from ..export.assets import find_assets
 from ..export.destination import Destination
 from ..export.write import Manner
-from ..formats import Step, walk
+from ..formats import Step, one_model_of_each, walk
 from ..options import ExportOptions
 from ..sorting import natural_key
 from ..storage import Store, urls
@@ -61,6 +61,8 @@ class Batch:
             and (self.tag is None or self.tag.strip("/") in self._name(step).split("/"))
             and (self.number is None or step.number(store) == self.number)
         ]
+        if self.options.key is not None:
+            steps = one_model_of_each(store, steps, self.options.key)
         return sorted(steps, key=lambda step: natural_key(step.path))
 
     def examine(self, step: Step, database: Database | None) -> Finding:
@@ -77,7 +79,7 @@ class Batch:
         except CkptsvcError as error:
             return _fault("not whole" if isinstance(error, _NOT_WHOLE) else "refused", item, error)
         try:
-            assets = find_assets(store, source.surroundings, self.options.assets_from)
+            assets = find_assets(store, source.asset_dirs, self.options.assets_from)
             version = versions.input_version(store, source, assets, self.options)
             if last and last.result.input_version == version and _is_intact(store, last):
                 return Finding("unchanged", last)
@@ -119,11 +121,11 @@ class Watch:
         for step in steps:
             shards = [store.stamp(folder, nested=True) for folder in self._other_nodes(step)]
             try:
-                found = find_assets(store, step.surroundings(store), self._batch.options.assets_from)
+                found = find_assets(store, step.asset_dirs(store), self._batch.options.assets_from)
                 assets = sorted(found.files.items())
             except CkptsvcError:
                 assets = []
-            self._seen[step.path] = versions.stamp(store, step), shards, assets
+            self._seen[step.path] = step.stamp(store), shards, assets
         still = {
             path: stamp for path, stamp in self._seen.items() if before.get(path) == stamp != self._handled.get(path)
         }

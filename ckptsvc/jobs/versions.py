@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import os
 from collections.abc import Iterable
@@ -10,31 +9,19 @@ from collections.abc import Iterable
 from ..checkpoint import read_options
 from ..errors import NotFound
 from ..export.assets import Assets
-from ..formats import Source, Step, dcp, open_step
-from ..formats.dcp.folders import halves
+from ..formats import Source, Step, open_step
 from ..formats.safetensors.conventions import ADAPTER, EXPORT_VERSION, MODEL, OPTIMIZER, stem_of
-from ..formats.safetensors.reader import stems_in
-from ..formats.steps import format_of
 from ..options import ExportOptions
 from ..storage import Store
 
 
 def open_exactly(store: Store, path: str, options: ExportOptions) -> Source:
     """The step at `path` itself. `open_source` would prefer the steps that a Trainer keeps below its final model."""
-    listing = store.listing(path) if store.is_folder(path) else None
-    format = format_of(listing.files) if listing else None
-    if not (format or stems_in(listing) if listing else store.exists(path)):
-        raise NotFound(f"{path} no longer holds a checkpoint. Its trainer may have pruned it.", "checkpoint_not_found")
-    return open_step(store, Step(path, format), options=read_options(options))
-
-
-def stamp(store: Store, step: Step) -> tuple[int, ...]:
-    """Changes with any file of a step, without opening it. Shards may lie in subfolders, or in a folder beside it."""
-    folders = [step.path]
-    if step.format is dcp:
-        with contextlib.suppress(NotFound):
-            folders = [half.path for half in halves(store, store.listing(step.path))]
-    return tuple(store.stamp(folder, nested=step.format is not None) for folder in folders)
+    try:
+        step = Step.at(store, path)
+    except NotFound as error:
+        raise NotFound(f"{path} no longer holds a checkpoint. Its trainer may have pruned it.", error.code) from None
+    return open_step(store, step, options=read_options(options))
 
 
 def input_version(store: Store, source: Source, assets: Assets, options: ExportOptions) -> str:

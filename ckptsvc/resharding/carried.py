@@ -8,8 +8,8 @@ from typing import Any
 
 from ..catalog import Catalog, Checksums, DType, Tensor
 from ..errors import ExportRefused
+from ..formats import read_extras
 from ..formats.deepspeed.fields import lookup
-from ..formats.extras import read_extras
 from ..formats.torchfile import Opaque, StoredTensor, TorchFile, TorchFiles
 from ..formats.torchfile.values import Storage
 from ..formats.wrappers import absent_bases, unwrapped

@@ -10,7 +10,6 @@ from functools import lru_cache, partial
 from ..analysis.runs import RunStep
 from ..errors import NotFound
 from ..formats import Step
-from ..jobs import versions
 from .registry import Entry, Registry, checkpoint_id
 
 _KNOWN_STEPS = 10_000
@@ -54,9 +53,9 @@ class Runs:
 
     def version(self, step: Step) -> Hashable:
         """Changes with any write to one of the step's files, and needs none to be opened."""
-        return step.path, versions.stamp(self._registry.store, step)
+        return step.path, step.stamp(self._registry.store)
 
     def _find_home(self, step: Step) -> tuple[str, str]:
         """The outermost folder that still counts as beside a step is its run's."""
-        path = next(reversed(step.surroundings(self._registry.store)), os.path.dirname(step.path))
+        path = next(reversed(step.asset_dirs(self._registry.store)), os.path.dirname(step.path))
         return checkpoint_id(path), path

@@ -44,7 +44,7 @@ class Exports:
 
     def plan(self, source: Source, options: ExportOptions) -> dict[str, Offer]:
         """By name, in order. Offers are kept, since an ETag takes a pass over the tensors."""
-        catalog, assets = source.catalog, find_assets(self._store, source.surroundings)
+        catalog, assets = source.catalog, find_assets(self._store, source.asset_dirs)
 
         def offers() -> dict[str, Offer]:
             files = sorted(plan_folder(catalog, options, assets).files, key=lambda file: file.name)

@@ -99,7 +99,7 @@ class Registry:
 
     def source(self, id: str, key: str | None = None, allow_missing: bool = False) -> Source:
         entry = self.entry(id)
-        return self._open(entry, versions.stamp(self.store, entry.step), key, allow_missing)
+        return self._open(entry, entry.step.stamp(self.store), key, allow_missing)
 
     @front_end("http")  # it also runs in thread pools, which do not inherit the request's context
     def health(self, entry: Entry, key: str | None = None) -> Summary | CkptsvcError:
@@ -114,7 +114,7 @@ class Registry:
                 return copy.copy(error)  # without the traceback, which holds all that was read
 
         try:
-            stamp = versions.stamp(self.store, entry.step)
+            stamp = entry.step.stamp(self.store)
             return self._healths.get((entry.id, key), stamp, examine)
         except CkptsvcError as error:
             return AccessDenied(str(error), error.code)
@@ -157,7 +157,7 @@ class Registry:
     def _entries_under(self, root: str) -> list[Entry]:
         store = self.store
         try:
-            steps = list(walk(store, store.listing(root))) if store.is_folder(root) else [Step(root, None)]
+            steps = list(walk(store, store.listing(root))) if store.is_folder(root) else [Step.at(store, root)]
             steps = steps if store.exists(root) else []
         except NotFound:
             return []  # a root that has gone must not hide the others

@@ -7,13 +7,11 @@ from typing import Any
 import torch
 
 from ckptsvc.catalog import Catalog, Parameter
-from ckptsvc.formats import open_source, walk
+from ckptsvc.formats import open_source, read_extras, sharded_format, walk
 from ckptsvc.formats.batches import global_batch_size, nearest_batch
-from ckptsvc.formats.extras import read_extras
 from ckptsvc.formats.latest import LATEST, read_tag
 from ckptsvc.formats.native.names import MANIFEST
 from ckptsvc.formats.native.reader import read_part
-from ckptsvc.formats.steps import format_of
 from ckptsvc.reading import ChecksumVerifier, UnreadBytes
 from ckptsvc.storage import Store
 from ckptsvc.wording import some
@@ -75,7 +73,7 @@ def _find(run: str, tag: str | None) -> str | None:
     store = Store()
     listing = store.listing(run) if store.is_folder(run) else None
     if tag is None and not (listing and LATEST in listing.files):
-        if format_of(listing.files) if listing else store.exists(run):
+        if sharded_format(listing) if listing else store.exists(run):
             return run  # a step folder, or a file
         steps = [os.path.relpath(step.path, run) for step in walk(store, listing, deepest=2)] if listing else []
         choices = f" To load one of its steps, pass its tag: {some(steps)}." if steps else ""

@@ -11,8 +11,7 @@ from safetensors import safe_open
 
 import ckptsvc
 from ckptsvc.descriptions import fields_of
-from ckptsvc.formats import open_source
-from ckptsvc.formats.extras import read_extras
+from ckptsvc.formats import open_source, read_extras
 from ckptsvc.storage import Store
 
 from .encodings import decoded

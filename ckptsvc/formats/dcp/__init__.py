@@ -1,24 +1,29 @@
-"""PyTorch's distributed checkpoints (DCP), as FSDP writes them. docs/dcp.md has the rules that these modules follow."""
+"""PyTorch's distributed checkpoints (DCP), as FSDP writes them."""
+
+from __future__ import annotations
 
 import re
 from collections.abc import Sequence
 
 from ...catalog import Catalog
 from ...storage import Listing, Store
-from .folders import METADATA, is_companion
-
-__all__ = ["is_companion", "is_shard_name", "peek_step", "read_catalog"]
-
-
-def is_shard_name(name: str) -> bool:
-    return name.endswith(".distcp") or re.fullmatch(METADATA, name) is not None
+from ..base import Format, ReadOptions
+from .folders import METADATA, is_optimizer_folder, step_folders
 
 
-def read_catalog(store: Store, listings: Sequence[Listing]) -> Catalog:
-    from .reader import read
+class Dcp(Format):
+    name = "dcp"
 
-    return read(store, listings)
+    def is_own_file(self, name: str) -> bool:
+        return name.endswith(".distcp") or re.fullmatch(METADATA, name) is not None
 
+    def read(self, store: Store, paths: Sequence[str], options: ReadOptions) -> Catalog:
+        from .reader import read_catalog
 
-def peek_step(store: Store, listing: Listing) -> int | None:
-    return read_catalog(store, [listing]).training.step
+        return read_catalog(store, paths, options.key)
+
+    def folders(self, store: Store, path: str) -> list[str]:
+        return step_folders(store, path)
+
+    def belongs_to_sibling(self, folder: str, parent: Listing) -> bool:
+        return is_optimizer_folder(folder, parent)

@@ -9,18 +9,17 @@ from ...storage import Listing, Store
 
 METADATA = r"(__[0-9]{1,9})?\.metadata"
 _MODEL, _OPTIMIZER = "pytorch_model_fsdp_", "optimizer_"
-_HALF = re.compile(rf"({_MODEL}|{_OPTIMIZER})(?P<number>[0-9]{{1,9}})")
+_EITHER = re.compile(rf"({_MODEL}|{_OPTIMIZER})(?P<number>[0-9]{{1,9}})")
 
 
-def is_companion(name: str, parent: Listing) -> bool:
-    """Whether this folder is the optimizer's half of a step, and so no step by itself."""
+def is_optimizer_folder(name: str, parent: Listing) -> bool:
     return name.startswith(_OPTIMIZER) and _MODEL + name.removeprefix(_OPTIMIZER) in parent.folders
 
 
-def halves(store: Store, listing: Listing) -> list[Listing]:
+def step_folders(store: Store, path: str) -> list[str]:
     """The folders of the step that this one belongs to, the model's first."""
-    parent, name = os.path.split(listing.path)
-    if not (match := _HALF.fullmatch(name)):
-        return [listing]
-    paths = [os.path.join(parent, half + match["number"]) for half in (_MODEL, _OPTIMIZER)]
-    return [store.listing(path) for path in paths if store.is_folder(path)]
+    parent, name = os.path.split(path)
+    if not (match := _EITHER.fullmatch(name)):
+        return [path]
+    paths = [os.path.join(parent, prefix + match["number"]) for prefix in (_MODEL, _OPTIMIZER)]
+    return list(filter(store.is_folder, paths))

@@ -1,6 +1,47 @@
-"""DeepSpeed's checkpoints. docs/formats.md has the rules that these modules follow."""
+"""DeepSpeed's checkpoints."""
 
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from ...catalog import Catalog, Checksums
+from ...errors import DamagedCheckpoint
+from ...storage import File, Store
+from ..base import Extras, Format, ReadOptions, UnusedData
 from .names import is_shard_name
-from .reader import peek_step, read_catalog
 
-__all__ = ["is_shard_name", "peek_step", "read_catalog"]
+
+class DeepSpeed(Format):
+    """Each method imports its own code, which keeps start-up short."""
+
+    name = "deepspeed"
+
+    def is_own_file(self, name: str) -> bool:
+        return is_shard_name(name)
+
+    def read(self, store: Store, paths: Sequence[str], options: ReadOptions) -> Catalog:
+        from .reader import read_catalog
+
+        return read_catalog(store, list(map(store.listing, paths)), options)
+
+    def peek_step(self, store: Store, path: str) -> int | None:
+        from .reader import peek_step
+
+        return peek_step(store, store.listing(path))
+
+    def find_damage(self, store: Store, path: str, on_one_node: bool) -> Iterator[DamagedCheckpoint]:
+        from .damage import find_damage
+
+        return find_damage(store, store.listing(path), on_one_node)
+
+    def unused_data(
+        self, store: Store, catalog: Catalog, checked: Mapping[File, Checksums]
+    ) -> Iterator[UnusedData | DamagedCheckpoint]:
+        from .damage import unused_data
+
+        return unused_data(store, catalog, checked)
+
+    def read_extras(self, store: Store, catalog: Catalog, rank: int) -> Extras:
+        from .extras import read_extras
+
+        return read_extras(store, catalog, rank)

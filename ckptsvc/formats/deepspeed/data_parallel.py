@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING
 
-from ...errors import DamagedCheckpoint
-from ...wording import counted
+from ...catalog import Parameter
+from ...errors import DamagedCheckpoint, FilesAbsent
+from ...wording import counted, option
 from ..torchfile import TorchFile
 from . import agreement, swap
 from .fields import lookup
@@ -41,6 +42,41 @@ class ModelPart:
         if model.is_terse:
             return bool(self.names.optimizers)
         return model.partitioned_shapes is not None or model.is_bf16_pipeline
+
+    @property
+    def has_lost_optimizer_files(self) -> bool:
+        """Whether this is stage 1 or 2, whose model file has every weight in the training dtype, without them."""
+        return self.is_partitioned and not self.names.optimizers and not self.names.rank_models
+
+    def optimizer_files_error(self, suggest_16_bit: bool = False) -> FilesAbsent:
+        prefix = self.names.optimizer_prefix(self.model.precision == "bf16")
+        error = self.names.absent_files(range(self.model.world_size or 1), prefix, "optim")
+        if not suggest_16_bit:
+            return error
+        advice = f"If they were deleted, {option('allow_missing', True)} exports the weights in {self.model.file.name}."
+        error = FilesAbsent(f"{error} {advice}", files=error.files)
+        error.option = "allow_missing"
+        return error
+
+    def without_optimizer_files(self) -> Placement:
+        model = self.model
+        self.compare_model_files(1)
+        warning = f"The optimizer files are missing, so the weights come from {model.file.name}"
+        warning += "." if model.precision == "fp32" else f", in {model.precision}, and not from the fp32 masters."
+        placement = Placement(model.configured_stage or 0, model.world_size, warnings=[warning])
+        placement.optimizer_problem = "the step's optimizer files are missing"
+        trained = {name for shapes in model.partitioned_shapes or () for name in shapes}
+        placement.parameters = [
+            Parameter(name, "trainable", model.tensor(stored))
+            for name, stored in model.tensors.items()
+            if name in trained
+        ]
+        if unlisted := sorted(trained - model.module.keys()):
+            placement.kind_of_the_rest = "unknown"
+            others = model.tensors.keys() - trained - model.buffer_names - model.frozen_shapes.keys()
+            if len(others) < len(unlisted):  # otherwise the state dict may have renamed them
+                placement.missing = dict.fromkeys(unlisted, "only the missing optimizer files held it")
+        return placement
 
     def read_experts(self, tensor_parallel: bool) -> None:
         if self.names.experts or self.model.has_experts:

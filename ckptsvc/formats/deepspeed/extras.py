@@ -11,7 +11,7 @@ import numpy as np
 from ... import limits
 from ...catalog import Catalog
 from ...storage import File, Store
-from ..extras import Extras
+from ..base import Extras
 from ..torchfile import Name, Opaque, StoredTensor, TorchFile, TorchFiles
 from .fields import lookup
 
@@ -24,7 +24,7 @@ _OWN_KEYS = re.compile(
 _NUMBER_TYPES = re.compile(r"[biufc][0-9]{1,2}")
 
 
-def read_deepspeed_extras(store: Store, catalog: Catalog, rank: int) -> Extras:
+def read_extras(store: Store, catalog: Catalog, rank: int) -> Extras:
     models = [file for file in catalog.files if re.search(r"mp_rank_00_model_states\.pt$", file.name)]
     optimizers = [file for file in catalog.files if file.name.endswith("optim_states.pt")]
     if not models:

@@ -42,7 +42,7 @@ def parts_in(name: str) -> list[tuple[str, str]]:
     return re.findall(r"(layer|model|expert|expp_rank)_([0-9]+)", name)
 
 
-def absent(folder: str, names: Sequence[str]) -> DamagedCheckpoint:
+def absent(folder: str, names: Sequence[str]) -> FilesAbsent:
     return missing_files(folder, [(name, rank_in(name)) for name in names])
 
 
@@ -93,8 +93,10 @@ class ShardNames:
 
     def _require(self, paths: Paths, world_size: int, prefix: str, holds: str) -> None:
         if ranks := [rank for rank in range(world_size) if rank not in paths]:
-            names = [f"{prefix}zero_pp_rank_{rank}_{self.infix}_{holds}_states.pt" for rank in ranks]
-            raise absent(self.folder, names)
+            raise self.absent_files(ranks, prefix, holds)
+
+    def absent_files(self, ranks: Sequence[int], prefix: str, holds: str) -> FilesAbsent:
+        return absent(self.folder, [f"{prefix}zero_pp_rank_{rank}_{self.infix}_{holds}_states.pt" for rank in ranks])
 
 
 @dataclass

@@ -10,22 +10,24 @@ from ...catalog import Catalog, Parameter
 from ...errors import DamagedCheckpoint
 from ...storage import File, Listing, Store
 from ...wording import some
+from ..base import ReadOptions
 from ..torchfile import TorchFiles
 from . import agreement, fields
 from .data_parallel import ModelPart
 from .model_file import ModelFile
 from .names import StepNames, sort_names
 from .placement import Placement
+from .renames import use_state_dict_names
 from .sequence_parallel import merge_sequence_ranks
 from .state_dict import StateDict, resolve_names
 from .step_files import StepFiles
 from .unpartitioned import read_unpartitioned, read_unpartitioned_experts
 
 
-def read_catalog(store: Store, listings: Sequence[Listing], tp_rules: str | None = None) -> Catalog:
+def read_catalog(store: Store, listings: Sequence[Listing], options: ReadOptions) -> Catalog:
     """The first listing is the step folder; any others hold the files of further nodes."""
     with store.reader() as reader:
-        return _Reading(StepFiles(store, reader), sort_names(listings), tp_rules).catalog()
+        return _Reading(StepFiles(store, reader), sort_names(listings), options).catalog()
 
 
 def peek_step(store: Store, listing: Listing) -> int | None:
@@ -36,15 +38,18 @@ def peek_step(store: Store, listing: Listing) -> int | None:
 class _Reading:
     """Model-parallel rank m is stage m // T and tensor-parallel rank m % T. A slice is all stages of one such rank."""
 
-    def __init__(self, files: StepFiles, names: StepNames, tp_rules: str | None) -> None:
+    def __init__(self, files: StepFiles, names: StepNames, options: ReadOptions) -> None:
         self._files = files
         self._names = names
-        self._tp_rules = tp_rules
+        self._options = options
         self._consulted: tuple[File, ...] = ()
         self._parts = self._open_parts()
         self._model = self._parts[0].model
         self._tp = self._tensor_degree()
         self._slices = [self._parts[rank :: self._tp] for rank in range(self._tp)]
+        self._lacks_masters = not names.universal and all(part.has_lost_optimizer_files for part in self._parts)
+        if self._lacks_masters and not options.allow_missing:
+            raise self._parts[0].optimizer_files_error(suggest_16_bit=True)
 
     def catalog(self) -> Catalog:
         placement, state_dict = self._read_universal() if self._names.universal else self._read_shards()
@@ -114,6 +119,7 @@ class _Reading:
             placement = self._place_pipeline(stages, self._names.layers.get(rank, {}))
         else:
             placement = self._place(stages[0])
+            use_state_dict_names(stages[0].model, placement, self._files.tensors)
         state_dict = resolve_names(stages[0].model, placement)
         state_dict.warnings = [*placement.warnings, *state_dict.warnings]
         if stages[0].ranks:
@@ -121,7 +127,9 @@ class _Reading:
         return placement, state_dict
 
     def _place(self, part: ModelPart) -> Placement:
-        if part.is_partitioned:
+        if self._lacks_masters:
+            placement = part.without_optimizer_files()
+        elif part.is_partitioned:
             placement = part.place_partitions()
         else:
             part.require_unpartitioned()
@@ -136,6 +144,11 @@ class _Reading:
         from . import pipeline, unlisted
 
         files, models, folder = self._files, [part.model for part in stages], self._names.folder
+        if self._lacks_masters:
+            pipeline.adopt_layers(files, models, layers, None, folder)
+            if any(models[0].key(name) not in models[0].module for model in models for name in model.trainable_names):
+                raise stages[0].optimizer_files_error()  # only the masters show which layers are a tied module
+            return stages[0].without_optimizer_files()
         if not stages[0].is_partitioned and models[0].tree["module"] is None:
             # Nothing tells which layers a stage had, so all the stages' optimizers are matched as one.
             for part in stages:
@@ -169,7 +182,7 @@ class _Reading:
         from .tensor_parallel import Joiner
 
         folder = self._names.folder
-        rules = UserRules(self._files.store, self._tp_rules, folder)
+        rules = UserRules(self._files.store, self._options.tp_rules, folder)
         joiner = Joiner([stages[0].model for stages in self._slices], rules, self._files.tensors, folder)
         joined = joiner.join(state_dicts)
         if rules.path:

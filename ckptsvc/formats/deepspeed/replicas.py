@@ -16,12 +16,14 @@ def look_alike(tensors: Sequence[Tensor], reader: TensorReader, dtype: DType | N
     first = tensors[0]
     if any(other.shape != first.shape or (dtype is None and other.dtype is not first.dtype) for other in tensors):
         return False
-    last = max(0, first.numel - _SAMPLE_LENGTH)
-    for start in {0, last // 2, last} if first.numel else ():
-        stop = min(first.numel, start + _SAMPLE_LENGTH)
-        if len({bytes(reader.read(tensor, start, stop, dtype or tensor.dtype)) for tensor in tensors}) > 1:
-            return False
-    return True
+    return len({sample(tensor, reader, dtype or tensor.dtype) for tensor in tensors}) == 1
+
+
+def sample(tensor: Tensor, reader: TensorReader, dtype: DType) -> bytes:
+    """Elements from both ends and from the middle."""
+    last = max(0, tensor.numel - _SAMPLE_LENGTH)
+    starts = sorted({0, last // 2, last}) if tensor.numel else ()
+    return b"".join(reader.read(tensor, start, min(tensor.numel, start + _SAMPLE_LENGTH), dtype) for start in starts)
 
 
 def with_replicas(first: Parameter, others: Sequence[Parameter]) -> Parameter:

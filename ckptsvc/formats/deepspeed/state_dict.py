@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 
 from ...catalog import Parameter
-from ...wording import some
+from ...wording import option, some
+from ..refusals import UNREADABLE_TENSOR
 from ..torchfile import StoredTensor
 from ..torchfile.values import is_unreadable_tensor
 from ..wrappers import absent_bases
@@ -29,19 +30,18 @@ def resolve_names(model: ModelFile, placement: Placement) -> StateDict:
     result = StateDict(missing=dict(missing))
     ties = _ties(model, stored, stage)
     not_tensors = []
+    unlisted = [name for name, p in stored.items() if p.kind == "trainable" and name not in model.module]
     for name, value in model.module.items():
         if name in stored or name in ties or name in missing:
             continue
         if is_unreadable_tensor(value):
-            result.missing[name] = (
-                "it is a sparse, quantized or otherwise wrapped tensor, which safetensors cannot hold"
-            )
+            result.missing[name] = UNREADABLE_TENSOR
         elif type(value) is not StoredTensor:
             not_tensors.append(name)
         elif name in model.buffer_names:
             stored[name] = Parameter(name, "buffer", model.tensor(value))
         elif stage == 3 and value.shape == _PLACEHOLDER_SHAPE and not name.endswith("_extra_state"):
-            result.missing[name] = _why_absent(model)
+            result.missing[name] = _why_absent(model, bool(unlisted))
         else:
             kind = "buffer" if name.endswith("_extra_state") else placement.kind_of_the_rest
             stored[name] = Parameter(name, kind, model.tensor(value))
@@ -54,13 +54,13 @@ def resolve_names(model: ModelFile, placement: Placement) -> StateDict:
         if (parameter := stored.get(ties.get(name, name))) is not None:
             result.parameters[name] = parameter
         elif name in ties:
-            result.missing[name] = result.missing.setdefault(ties[name], _why_absent(model))
+            result.missing[name] = result.missing.setdefault(ties[name], _why_absent(model, bool(unlisted)))
     if not_tensors:
         result.warnings.append(f"Left out, because they are not tensors: {some(not_tensors)}.")
-    if unlisted := [name for name, p in stored.items() if p.kind == "trainable" and name not in model.module]:
+    if unlisted:
         result.warnings.append(
             f"The optimizer names parameters that the model's state dict does not: {some(unlisted, 4)}. They keep the "
-            "optimizer's names; if the model renames them when it saves, use --rename."
+            f"optimizer's names. If the model renames them when it saves, use {option('rename')}."
         )
     _note_excluded_frozen(model, result, stage)
     return result
@@ -124,10 +124,14 @@ def _add_working_copies(model: ModelFile, stored: dict[str, Parameter]) -> None:
             stored[name] = replace(parameter, working_copy=tensor)
 
 
-def _why_absent(model: ModelFile) -> str:
-    if "frozen_param_shapes" in model.tree:
+def _why_absent(model: ModelFile, has_unlisted: bool) -> str:
+    if "frozen_param_shapes" not in model.tree:
+        return f"DeepSpeed {model.version} saves no frozen or tied weights in stage 3"
+    if model.tree["frozen_param_shapes"] is None or model.file.rank is None:
         return _EXCLUDED
-    return f"DeepSpeed {model.version} saves no frozen or tied weights in stage 3"
+    if has_unlisted:
+        return "the state dict may have renamed it, and stage 3 does not record which of the optimizer's names it has"
+    return "stage 3 saves only frozen parameters and those of the optimizer, and it is neither"
 
 
 def _note_excluded_frozen(model: ModelFile, result: StateDict, stage: int) -> None:

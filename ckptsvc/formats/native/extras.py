@@ -12,7 +12,7 @@ from ... import limits
 from ...catalog import Catalog, DType, Json, SingleFile, Tensor
 from ...reading import ChecksumVerifier, TensorReader, UnreadBytes
 from ...storage import File, Reader, Store
-from ..extras import Extras
+from ..base import Extras
 from ..safetensors.header import Header, read_header
 from . import trees
 from .manifest import read_manifest
@@ -22,7 +22,7 @@ from .shards import OWN_KEY
 _OWN_PARTS = ("client_state", "random", "position", "module")
 
 
-def read_native_extras(store: Store, catalog: Catalog, rank: int) -> Extras:
+def read_extras(store: Store, catalog: Catalog, rank: int) -> Extras:
     *shards, manifest_file = catalog.files
     audit = ChecksumVerifier(catalog.checksums)
     with store.reader() as reader:

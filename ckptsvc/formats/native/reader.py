@@ -28,7 +28,7 @@ from ...catalog.checksums import BlockChecksums, Checksums
 from ...errors import FilesAbsent, Unsupported
 from ...storage import File, Listing, Store, damaged
 from ...wording import some
-from .. import deepspeed
+from ..deepspeed import DeepSpeed
 from ..documents import plain
 from ..refusals import missing_files
 from .manifest import read_manifest, unpacked
@@ -38,26 +38,10 @@ T = TypeVar("T")
 _KINDS: dict[str, Kind] = {"trainable": "trainable", "frozen": "frozen", "buffer": "buffer"}  # one string for all
 
 
-class Committed:
-    """Claims a folder by its manifest, before any other format: ours may have been saved over a DeepSpeed tag."""
-
-    def is_shard_name(self, name: str) -> bool:
-        return name == MANIFEST
-
-    def read_catalog(self, store: Store, listings: Sequence[Listing]) -> Catalog:
-        return read_part(store, listings)
-
-    def peek_step(self, store: Store, listing: Listing) -> int | None:
-        file, manifest = open_manifest(store, [listing])
-        with interpreting(file):
-            return _count(manifest["training"]["step"])
-
-
-class Uncommitted(Committed):
-    """Claims a folder by its shards, after every other format: an unfinished save must not hide an older one."""
-
-    def is_shard_name(self, name: str) -> bool:
-        return parse_shard_name(name) is not None
+def peek_step(store: Store, listing: Listing) -> int:
+    file, manifest = open_manifest(store, [listing])
+    with interpreting(file):
+        return _count(manifest["training"]["step"])
 
 
 def open_manifest(store: Store, listings: Sequence[Listing]) -> tuple[File, dict[str, Any]]:
@@ -195,7 +179,7 @@ def _parameters(described: dict[str, Any], shards: _Shards, group_count: int) ->
 
 
 def _other_saves(listing: Listing) -> tuple[str, ...]:
-    names = some((name for name in listing.files if deepspeed.is_shard_name(name)), 3)
+    names = some((name for name in listing.files if DeepSpeed().is_own_file(name)), 3)
     return (f"DeepSpeed saved under the same tag, and its files are ignored: {names}.",) if names else ()
 
 

@@ -1,1 +1,41 @@
-"""safetensors files and folders: the header, the conventions of our exports, and reading either into a catalog."""
+"""A safetensors file, or a folder of them as Hugging Face lays it out. Exports have this format."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+
+from ...catalog import Catalog
+from ...errors import DamagedCheckpoint
+from ...storage import Listing, Store
+from ..base import Format, ReadOptions
+from .conventions import MODEL, SUFFIX, stem_of
+from .header import damaged_headers
+
+
+class Safetensors(Format):
+    name = "safetensors"
+    sharded = False
+
+    def is_own_file(self, name: str) -> bool:
+        return stem_of(name) is not None
+
+    def read(self, store: Store, paths: Sequence[str], options: ReadOptions) -> Catalog:
+        from .reader import read_catalog
+
+        return read_catalog(store, paths[0], options.key)
+
+    def is_listed(self, listing: Listing, is_root: bool) -> bool:
+        """Many kinds of data are stored as safetensors, so only a model's usual file name counts."""
+        stems = set(filter(None, map(stem_of, listing.files)))
+        return MODEL in stems or (is_root and len(stems) == 1)
+
+    def peek_step(self, store: Store, path: str) -> None:
+        """Such a step is known by its folder's name alone."""
+
+    def config_dirs(self, store: Store, path: str) -> list[str]:
+        return [path if store.is_folder(path) else os.path.dirname(path)]
+
+    def find_damage(self, store: Store, path: str, on_one_node: bool) -> Iterator[DamagedCheckpoint]:
+        names = store.listing(path).files if store.is_folder(path) else ()
+        return damaged_headers(store, (os.path.join(path, name) for name in names if name.endswith(SUFFIX)))

@@ -7,13 +7,13 @@ import json
 import math
 import re
 from array import array
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from ... import limits
 from ...catalog import DType, SingleFile, Tensor
-from ...errors import ExportRefused, Unsupported
-from ...storage import File, Reader, damaged
+from ...errors import CkptsvcError, DamagedCheckpoint, ExportRefused, Unsupported
+from ...storage import File, Reader, Store, damaged
 from ..documents import parse_object
 
 METADATA = "__metadata__"
@@ -85,6 +85,17 @@ def lay_out(entries: Iterable[Entry], metadata: Mapping[str, str]) -> tuple[byte
 def read_metadata(file: File, reader: Reader) -> dict[str, str]:
     """Works on a file whose data is cut short, too."""
     return _metadata(_read_json(file, reader)[0], file)
+
+
+def damaged_headers(store: Store, paths: Iterable[str]) -> Iterator[DamagedCheckpoint]:
+    with store.reader() as reader:
+        for path in paths:
+            try:
+                read_header(store.file(path), reader)
+            except DamagedCheckpoint as error:
+                yield error
+            except CkptsvcError:
+                continue
 
 
 def read_header(file: File, reader: Reader) -> Header:

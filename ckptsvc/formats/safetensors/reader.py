@@ -7,15 +7,17 @@ import re
 from dataclasses import dataclass, field, replace
 
 from ...catalog import Catalog, Group, Parameter, Tensor, Training
-from ...errors import NotFound, Unsupported
+from ...errors import Unsupported
 from ...storage import File, Listing, Reader, Store, damaged
 from ...wording import counted, some
 from ..documents import parse_object
+from ..keys import DEFAULT_KEY, ambiguous_model, other_models_warning, unknown_key
 from . import conventions, optimizer_json
 from .conventions import ADAPTER, INDEX_SUFFIX, MODEL, OPTIMIZER, OPTIMIZER_JSON, SUFFIX
 from .header import read_header
 
 _DCP_PIECES_KEY = "DCP_SHARDING_INFO"
+_FURTHER_MODEL = re.compile(r"model_[0-9]+|.*ema.*")  # Accelerate numbers its second and later models
 _DCP_RANK_FILE = re.compile(r"shard-[0-9]+-")
 
 
@@ -47,7 +49,7 @@ def stems_in(listing: Listing) -> list[str]:
     return sorted({stem for name in listing.files if (stem := conventions.stem_of(name))})
 
 
-def read_catalog(store: Store, path: str) -> Catalog:
+def read_catalog(store: Store, path: str, key: str | None = None) -> Catalog:
     """A numbered shard or an index stands for its whole set, since a part of a model is never what is meant."""
     folder, name = (path, "") if store.is_folder(path) else os.path.split(path)
     with store.reader() as reader:
@@ -56,9 +58,12 @@ def read_catalog(store: Store, path: str) -> Catalog:
             weights.add(store.file(path), reader)
             return _catalog(path, weights, _FileSet(), None, [])
         listing = store.listing(folder)
-        stem = conventions.stem_of(name) or _model_stem(listing)
+        models = [] if name else [stem for stem in stems_in(listing) if stem != OPTIMIZER] or [OPTIMIZER]
+        stem = conventions.stem_of(name) or _model_stem(folder, models, key)
         weights = _read_set(store, reader, listing, stem, prefer_shards=bool(name))
         warnings = []
+        if key is None and (further := list(filter(_FURTHER_MODEL.fullmatch, models))):
+            warnings.append(other_models_warning(stem, (other for other in further if other != stem)))
         if not name and {stem + SUFFIX, stem + INDEX_SUFFIX} <= set(listing.files):
             warnings.append(f"{stem}{SUFFIX} was taken, as transformers would, and not the shards beside it.")
         states, document = _FileSet(), None
@@ -70,18 +75,18 @@ def read_catalog(store: Store, path: str) -> Catalog:
             states = _read_set(store, reader, listing, OPTIMIZER, prefer_shards=False)
             states.files.append(file := store.file(listing.child(OPTIMIZER_JSON)))
             document = (file, reader.read_document(file))
-        return _catalog(folder, weights, states, document, warnings)
+        catalog = _catalog(folder, weights, states, document, warnings)
+    return replace(catalog, key=stem, keys=tuple(models)) if len(models) > 1 or key == stem else catalog
 
 
-def _model_stem(listing: Listing) -> str:
-    stems = stems_in(listing)
-    if stems == [ADAPTER, OPTIMIZER]:
-        return ADAPTER
+def _model_stem(folder: str, stems: list[str], key: str | None) -> str:
+    """The key of a model is the name of its file, without the shard numbers and the suffix."""
+    if key in stems:
+        return str(key)
+    if key not in (None, DEFAULT_KEY) and len(stems) > 1:
+        raise unknown_key(folder, str(key), stems)
     if MODEL not in stems and len(stems) > 1 and not all(map(_DCP_RANK_FILE.match, stems)):
-        raise NotFound(
-            f"{listing.path} holds several safetensors models: {some(stems)}. Give the path of one of the files.",
-            "ambiguous_source",
-        )
+        raise ambiguous_model(folder, stems)
     return MODEL if MODEL in stems else stems[0]
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import struct
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -32,6 +33,11 @@ _OTHER_STORAGE_SIZES = {"ComplexDoubleStorage": 16, "QInt32Storage": 4}
 _NUMPY_SCALARS = {"f8": "<d", "f4": "<f", "f2": "<e", "i8": "<q", "i4": "<i", "b1": "<?"}
 _REBUILD_V2 = Name("torch._utils", "_rebuild_tensor_v2")
 _REBUILD_V3 = Name("torch._utils", "_rebuild_tensor_v3")
+_REBUILD_SUBCLASS = Name("torch._utils", "_rebuild_wrapper_subclass")
+_CASTS_ON_THE_FLY = re.compile(
+    r"WeightWith\w+Float8CastTensor|ScaledGroupedMMTensor|\w*TrainingWeightWrapper\w*Tensor"
+    r"|(Int8MixedPrecision|BitNet)TrainingLinearWeight"
+)
 _LONGEST_KEY = 64
 # Above our limits, so that a tensor past them is refused by name, and only if it is wanted.
 _READABLE_DIMENSIONS, _READABLE_COUNT = 64, 1 << 60
@@ -124,13 +130,32 @@ def _tensor_v3(storage: Any, offset: Any, shape: Any, strides: Any, *rest: Any) 
     return _tensor(storage, offset, shape, strides, known, any(flags))
 
 
-def _tensor_with_attributes(rebuild: Any, _class: Any, arguments: Any, attributes: Any) -> StoredTensor:
+def _tensor_with_attributes(rebuild: Any, class_: Any, arguments: Any, attributes: Any) -> StoredTensor:
+    if type(rebuild) is Name and rebuild == _REBUILD_SUBCLASS:
+        return _weight_inside(class_, arguments, attributes)
     if type(rebuild) is not Name or rebuild not in (_REBUILD_V2, _REBUILD_V3) or type(arguments) is not tuple:
         raise ValueError
     arguments = arguments[:8]
     tensor = _tensor_v2(*arguments) if rebuild == _REBUILD_V2 else _tensor_v3(*arguments)
     label = attributes.get("ds_id") if type(attributes) is dict else None
     return tensor._replace(label=label) if type(label) is str else tensor
+
+
+def _weight_inside(class_: Any, arguments: Any, attributes: Any) -> StoredTensor:
+    """torchao's wrappers for low-precision training cast on the fly, and hold the full-precision weight unchanged."""
+    if (
+        type(class_) is not Name
+        or not class_.module.startswith("torchao.")
+        or not _CASTS_ON_THE_FLY.fullmatch(class_.name)
+    ):
+        raise ValueError
+    match arguments, attributes:
+        case (_, Name(_, dtype), tuple() as shape, *_), {"_tensor": StoredTensor() as inner} | {
+            "_data": StoredTensor() as inner
+        }:
+            if (dtype, shape) == (inner.dtype.full_name, inner.shape):
+                return inner
+    raise ValueError
 
 
 def _parameter(tensor: Any, *_: Any) -> StoredTensor:

@@ -5,8 +5,7 @@ import codecs
 import pytest
 
 from ckptsvc import Unsupported, limits
-from ckptsvc.formats import open_source
-from ckptsvc.formats.extras import read_extras
+from ckptsvc.formats import open_source, read_extras
 from ckptsvc.storage import Store
 from tests.support.synthetic import write_run
 

@@ -174,7 +174,7 @@ def test_more_ranks_than_open_files(tmp_path, out):
 def test_a_newer_save_without_shards_is_passed_over_aloud(trainer_output):
     shutil.rmtree(trainer_output / "checkpoint-1000" / "global_step1000")
     summary = ckptsvc.open(trainer_output).summary()
-    assert (summary.step, summary.warnings) == (500, ["Skipped the newer checkpoint-1000: it holds no shards."])
+    assert (summary.step, summary.warnings[-1]) == (500, "Skipped the newer checkpoint-1000: it holds no shards.")
 
 
 def test_the_latest_of_one_save_is_obeyed(trainer_output):

@@ -66,7 +66,7 @@ def test_blocks_on_several_threads_and_wide_zip_fields(tmp_path, out, monkeypatc
 
 
 def test_the_runtimes_scheduler_scale_and_client_state(out, tmp_path):
-    from ckptsvc.formats.extras import read_extras
+    from ckptsvc.formats import read_extras
 
     source = FIXTURES / "formats" / "native-1"
     report = reshard(source / "run", out, world_size=3, stage=2)

@@ -1,64 +1,74 @@
-"""What a step's torch files hold besides the catalog's tensors: client state, the other ranks' buffers, and optimizer
-state that cannot be given a name.
-
-No export needs these bytes, but the trainer loads them when it resumes.
-"""
+"""For `verify`: checking a step's files one by one, and the data in them that the catalog does not use."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
-from ..catalog import Catalog, Checksums, Extent, Tensor
-from ..errors import DamagedCheckpoint
-from ..storage import File, Reader, Store
-from ..storage.files import changed
-from .deepspeed.names import is_shard_name, rank_in
-from .torchfile import StoredTensor, TorchFiles, zipdir
+from ... import limits
+from ...catalog import Catalog, Checksums, Extent, Tensor
+from ...errors import CkptsvcError, DamagedCheckpoint
+from ...storage import File, Listing, Reader, Store, damaged
+from ...storage.files import changed
+from ..base import UnusedData
+from ..torchfile import StoredTensor, TorchFiles, zipdir
+from .names import is_shard_name, rank_in
 
 _DEEPEST_KEY = 12
 
 
-class Unused(NamedTuple):
-    file: File
-    checksums: Checksums  # those that are not covered
-    floats: list[tuple[tuple[str, ...], Tensor]]  # the tensors under them, each with the keys that lead to it
+def find_damage(store: Store, step: Listing, on_one_node: bool) -> Iterator[DamagedCheckpoint]:
+    """An error for each file that is empty, cut or malformed, and for each that only higher ranks have."""
+    ranks: dict[tuple[str, str], set[int]] = {}  # by the parts of the name before and after the rank
+    with store.reader() as reader:
+        for name in filter(is_shard_name, step.files):
+            if (rank := rank_in(name)) is not None:
+                before, _, after = name.partition(f"pp_rank_{rank}_")
+                ranks.setdefault((before, after), set()).add(rank)
+            try:
+                TorchFiles(reader).open(store.file(step.child(name), rank))
+            except DamagedCheckpoint as error:
+                yield error
+            except CkptsvcError:
+                continue
+    for (before, after), present in ranks.items() if on_one_node else ():
+        for rank in sorted(set(range(min(max(present), limits.RANKS))) - present):
+            file = File(step.child(f"{before}pp_rank_{rank}_{after}"), 0, 0, 0, rank)
+            yield damaged(file, "is missing", "shard_missing")
 
 
-def unused_members(
-    store: Store, catalog: Catalog, covered: Mapping[File, Checksums]
-) -> Iterator[Unused | DamagedCheckpoint]:
-    """For each file, what is left beside the `covered` checksums, or else why that cannot be told."""
+def unused_data(
+    store: Store, catalog: Catalog, checked: Mapping[File, Checksums]
+) -> Iterator[UnusedData | DamagedCheckpoint]:
+    """Client state, the other ranks' buffers, and optimizer state that has no parameter name."""
     used = [file for file in catalog.files if file.name.endswith(".pt")]
-    if not used:
-        return
     listing, names = store.listing(catalog.path), {file.name for file in used}
-    idle = [listing.child(name) for name in listing.files if is_shard_name(name) and name not in names]
+    unopened = [listing.child(name) for name in listing.files if is_shard_name(name) and name not in names]
     with store.reader() as reader:
         opener = TorchFiles(reader)
-        entries: list[File | str] = [*used, *idle]
+        entries: list[File | str] = [*used, *unopened]
         for entry in entries:
             try:
                 file = entry if isinstance(entry, File) else _opened(store, opener, entry)
-                extents = dict(_unlisted(file, reader, covered.get(file) or Checksums(())))
+                extents = dict(_unlisted(file, reader, checked.get(file) or Checksums(())))
                 checksums = Checksums(extents)
-                yield Unused(file, checksums, _floats(opener, file, checksums) if any(extents.values()) else [])
-            except DamagedCheckpoint as fault:
-                if fault.code == "checkpoint_changed":
+                yield UnusedData(file, checksums, _floats(opener, file, checksums) if any(extents.values()) else [])
+            except DamagedCheckpoint as error:
+                if error.code == "checkpoint_changed":
                     raise
-                yield fault
+                yield error
 
 
 def _opened(store: Store, opener: TorchFiles, path: str) -> File:
-    """Opening the catalog has not looked at this file at all."""
+    """A file that reading the catalog did not need."""
     if not store.exists(path):
         raise changed(File(path, 0, 0, 0))
     return opener.open(store.file(path, rank_in(path.rpartition("/")[2]))).file
 
 
 def _unlisted(file: File, reader: Reader, listed: Checksums) -> Iterator[tuple[Extent, bool]]:
-    """With each, whether it is a storage of more than a counter or a placeholder."""
+    """The zip members outside `listed`, each with whether it is a storage larger than one number."""
     if not reader.read_start(file, len(zipdir.SIGNATURE)).startswith(zipdir.SIGNATURE):
         return  # torch's older container has no checksums
     directory = zipdir.ZipDirectory(file, reader)
