@@ -93,7 +93,7 @@ class _CollectingVerifier(ChecksumVerifier):
         super().__init__(checksums)
         self.mismatches: list[Mismatch] = []
 
-    def reject(self, file: File, extent: Extent, crc: int) -> None:
+    def on_mismatch(self, file: File, extent: Extent, crc: int) -> None:
         self.mismatches.append(Mismatch(file, extent, crc))
 
 
@@ -131,7 +131,7 @@ class Scan:
 
     def finish_all(self) -> list[Mismatch]:
         """Also reads what lies under the checksums that no job has touched."""
-        self.verifier.expect_all()
+        self.verifier.include_untouched()
         return self.finish(UnreadBytes.READ)
 
     def finish(self, gaps: UnreadBytes) -> list[Mismatch]:

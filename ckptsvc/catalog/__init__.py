@@ -1,5 +1,6 @@
 """The one description of a checkpoint that all formats produce and all consumers read."""
 
+from . import views
 from .boxes import Box, row_major_strides
 from .checksums import Checksums, Extent
 from .dtypes import DType
@@ -31,6 +32,7 @@ __all__ = [
     "partition_numel",
     "row_major_strides",
     "tiled",
+    "views",
 ]
 
 Whole, NotATiling, row_length = SingleFile, TilingError, partition_numel  # former names, to be removed

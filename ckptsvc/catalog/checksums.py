@@ -7,16 +7,18 @@ from typing import NamedTuple
 
 
 class Extent(NamedTuple):
+    """A range of bytes in a file that has one CRC."""
+
     start: int
     stop: int
     crc: int
 
 
 class Checksums:
-    """The extents of one file, which do not overlap. Packed, since every rank can have one for each tensor."""
+    """The extents of one file. They do not overlap. Stored in arrays, as each rank can have one for every tensor."""
 
     __slots__ = ("_crcs", "_starts", "_stops")
-    is_blockwise = False  # whether extents are so small that any read can afford to check those that it touches
+    is_blockwise = False  # whether the extents are small blocks, which are cheap to read in full for a check
 
     def __init__(self, extents: Iterable[Extent]) -> None:
         ordered = sorted(extents)
@@ -39,7 +41,7 @@ class Checksums:
 
 
 class BlockChecksums(Checksums):
-    """A whole file in blocks of one size, the last of which may be shorter."""
+    """A CRC for every `block_size` bytes of a file. The last block may be shorter."""
 
     __slots__ = ("_block_size", "_file_size")
     is_blockwise = True

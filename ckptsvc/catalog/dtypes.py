@@ -1,4 +1,4 @@
-"""Element types, with their names in each world that we meet."""
+"""Element types, with their names in safetensors, torch and numpy."""
 
 from enum import Enum
 
@@ -33,5 +33,5 @@ class DType(Enum):
 
     @property
     def widened(self) -> "DType":
-        """fp32 for any narrower float, and otherwise the type itself: never a loss."""
+        """fp32 for any narrower float, and otherwise the type itself. The cast is exact."""
         return DType.F32 if self.is_float and self.size < 4 else self

@@ -1,4 +1,4 @@
-"""Where a tensor's elements lie.
+"""Where a tensor's elements are stored.
 
 A layout is a rule that yields fragments on demand, so a tensor costs the same memory on 2 ranks as on 1,024.
 A Tensor checks when it is built that its layout covers each element once and stays inside its files.
@@ -12,15 +12,17 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from ..storage import File, damaged
-from .boxes import Box, coordinates, dot
+from .boxes import Box, coordinates, dot, span
 from .dtypes import DType
 
 
 class Fragment(NamedTuple):
-    """Elements `start` to `stop` of a tensor in row-major order, stored one after another from byte `offset`.
+    """Elements `start` to `stop` of a tensor in row-major order, stored contiguously in `file` from byte `offset`.
 
-    With `strides` (in elements, one per dimension) they are scattered, and `offset` is that of the tensor's element 0.
-    With a `box`, read "the box" for "the tensor" in all of this: the range and the strides count within that block.
+    With `strides` (in elements, as in torch) they are not contiguous, and `offset` is that of the tensor's element 0.
+    With a `box`, the range, the strides and element 0 all refer to that block of the tensor.
+
+    The repr of a fragment is hashed into ETags, so its fields must not change.
     """
 
     start: int
@@ -30,20 +32,13 @@ class Fragment(NamedTuple):
     strides: tuple[int, ...] | None = None
     box: Box | None = None
 
-    def holds(self, element: int, shape: tuple[int, ...]) -> bool:
-        """`element` is a row-major position in the whole tensor, which has `shape`."""
-        if self.box is None:
-            return self.start <= element < self.stop
-        index = self.box.count_before(element, shape)
-        return self.start <= index < self.stop and self.box.position(index, shape) == element
-
 
 class Layout(Protocol):
     def fragments(self, start: int, stop: int, item_size: int) -> Iterator[Fragment]:
-        """The fragments of a non-empty range of elements, cut to it. They are in order, but boxes interleave."""
+        """The fragments that make up a non-empty range of elements. Those without a box come in order."""
 
     def check(self, shape: tuple[int, ...], item_size: int) -> None:
-        """Raise unless a non-empty tensor of this shape lies wholly inside the files."""
+        """Raise unless a non-empty tensor of this shape fits inside the files."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,7 +60,7 @@ class Tensor:
         return self.layout.fragments(start, stop, self.dtype.size) if start < stop else iter(())
 
     def locate(self, element: int) -> tuple[File, int]:
-        """The file and the byte at which the element of this row-major position is stored."""
+        """The file and byte offset of the element at this row-major position."""
         start, _, file, offset, strides, box = next(self.fragments(element, element + 1))
         if strides is not None:
             offset += dot(coordinates(start, box.shape if box else self.shape), strides) * self.dtype.size
@@ -74,7 +69,7 @@ class Tensor:
 
 @dataclass(frozen=True, slots=True)
 class SingleFile:
-    """The tensor lies in one file."""
+    """The tensor is stored in one file. `strides` is None if it is contiguous."""
 
     file: File
     offset: int
@@ -85,8 +80,8 @@ class SingleFile:
         yield Fragment(start, stop, self.file, self.offset + skipped, self.strides)
 
     def check(self, shape: tuple[int, ...], item_size: int) -> None:
-        last = dot([size - 1 for size in shape], self.strides) if self.strides else math.prod(shape) - 1
-        _check_inside(self.file, self.offset, (last + 1) * item_size)
+        stored = span(shape, self.strides) if self.strides else math.prod(shape)
+        _check_inside(self.file, self.offset, stored * item_size)
 
 
 class Partitions:
@@ -111,7 +106,7 @@ class Partitions:
 
 @dataclass(frozen=True, slots=True)
 class Concatenated:
-    """The ranks' buffers, `length` elements each, join into one, in which the tensor begins at `position`."""
+    """ZeRO 1 and 2: the ranks' buffers of `length` elements form one flat buffer. The tensor starts at `position`."""
 
     partitions: Partitions
     length: int
@@ -137,7 +132,10 @@ def partition_numel(numel: int, ranks: int) -> int:
 
 @dataclass(frozen=True, slots=True)
 class EvenSplit:
-    """Rank r holds the tensor's r-th run of `length` elements, at `position` in its buffer. The last are padded."""
+    """ZeRO 3: the tensor is padded and split into partitions of `length` elements.
+
+    Rank r holds partition r, at `position` in its buffer.
+    """
 
     partitions: Partitions
     length: int

@@ -19,7 +19,7 @@ WEIGHT = "weight"
 
 Json = Any
 Kind = Literal["trainable", "frozen", "buffer", "unknown"]
-_NO_REPLICAS: Mapping[str, tuple[Tensor, ...]] = {}  # shared, since even an empty dict adds up
+_NO_REPLICAS: Mapping[str, tuple[Tensor, ...]] = {}  # shared, to save an empty dict for each parameter
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +33,7 @@ class Parameter:
     scalars: Mapping[str, Json] = field(default_factory=dict)  # optimizer state that is one value, such as `step`
     group: int | None = None
     working_copy: Tensor | None = None  # the weight in the training dtype, where that is stored beside a master
-    # By state, the copies that other tensor-parallel ranks or pipeline stages hold, which should be the same.
+    # By state name, the copies on other tensor-parallel ranks or pipeline stages. They should equal this one.
     replicas: Mapping[str, tuple[Tensor, ...]] = field(default_factory=lambda: _NO_REPLICAS)
 
     @property
@@ -49,7 +49,7 @@ class Parameter:
 @dataclass(frozen=True, slots=True)
 class Group:
     hyperparameters: Mapping[str, Json]
-    order: tuple[str, ...] = ()  # its parameters as the optimizer was given them, where the checkpoint tells
+    order: tuple[str, ...] = ()  # parameter names in the optimizer's order, if the checkpoint records it
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +72,7 @@ class Catalog:
     format: str
     path: str
     files: tuple[File, ...]
-    # Every name of the state dict, in its order. Tied names lead to one Parameter.
+    # Every name of the state dict, in its order. Tied names map to the same Parameter.
     parameters: Mapping[str, Parameter]
     groups: tuple[Group, ...] = ()
     training: Training = field(default_factory=Training)
@@ -84,7 +84,7 @@ class Catalog:
     # If this model has no optimizer state although the checkpoint has some: why, and how to get it.
     no_optimizer_reason: str | None = None
     warnings: tuple[str, ...] = ()
-    consulted: tuple[File, ...] = ()  # files that shaped it but are no part of the checkpoint, such as join rules
+    consulted: tuple[File, ...] = ()  # other files that were read to build it, such as tensor-parallel rules
     key: str | None = None  # which of the checkpoint's state dicts or models this is
     keys: tuple[str, ...] = ()  # all that it holds, where there are several
 
@@ -101,7 +101,7 @@ class Catalog:
 
     @cached_property
     def stored(self) -> tuple[Parameter, ...]:
-        """Each parameter once."""
+        """The parameters without their tied aliases."""
         return tuple(parameter for name, parameter in self.parameters.items() if name == parameter.name)
 
     @cached_property
@@ -129,7 +129,7 @@ class Catalog:
         return tensors[state]
 
     def step_of(self, parameter: Parameter) -> int | None:
-        """The optimizer's own count, which bias correction needs, or else the run's."""
+        """The optimizer's step count for this parameter, which bias correction needs, or else the run's step."""
         return self.training.step if parameter.step is None else parameter.step
 
     def hyperparameters(self, parameter: Parameter) -> dict[str, Json]:

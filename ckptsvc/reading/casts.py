@@ -1,6 +1,6 @@
-"""Casts between float types that round as torch does: to nearest even, and by way of fp32.
+"""Casts between float types that round as torch does: to nearest even, through fp32.
 
-bf16 is done on the bits, because importing ml_dtypes takes longer than casting half a billion elements.
+bf16 is cast with integer operations, because importing ml_dtypes takes longer than casting half a billion elements.
 """
 
 from typing import Any

@@ -1,7 +1,7 @@
 """Checking recorded CRCs against reads that come in any order, from any thread.
 
-CRC-32 is linear: the CRC of a range is the XOR of its pieces' CRCs, each advanced by the number of bytes that follow
-it. So an extent needs one running value and a record of which bytes went in, and no piece is kept.
+CRC-32 is linear: the CRC of a range is the XOR of the CRCs of its parts, each advanced by the number of bytes that
+follow it. So an extent needs only one running value and a list of the ranges read so far. No data is kept.
 """
 
 from __future__ import annotations
@@ -16,18 +16,18 @@ from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from ..catalog import Checksums, Extent
 from ..storage import File, Reader, damaged
+from .read_ahead import ReadAheadCache
 
-_SMALL_GAPS = 64 << 10
-_GAP_BLOCK = 1 << 20
-_LOT_BYTES, _REQUEST_BYTES = 16 << 20, 4 << 10
-_MOST_OPEN = 16 << 10
-PartialChecksum = tuple[
-    File, int, int, int, int
-]  # the extent's index, start, stop, and the CRC advanced to the extent's end
+_ALWAYS_CHEAP_BYTES = 64 << 10
+_LARGEST_READ = 1 << 20
+_BATCH_BYTES, _REQUEST_COST_BYTES = 16 << 20, 4 << 10
+_MAX_INCOMPLETE = 16 << 10
+# The file, the extent's index, the start and stop of a read, and its CRC advanced to the extent's end.
+PartialChecksum = tuple[File, int, int, int, int]
 
 
 class UnreadBytes(Enum):
-    """What to do about an extent that was read only in part."""
+    """What to do at the end about an extent that was read only in part. Its CRC needs all of its bytes."""
 
     READ = "read the rest"
     READ_IF_CHEAP = "read the rest unless it is the larger part"
@@ -35,18 +35,21 @@ class UnreadBytes(Enum):
 
 
 class ChecksumVerifier:
-    """Raises as soon as an extent is complete and wrong."""
+    """One for each operation, shared by its threads. Raises as soon as an extent is fully read and its CRC is wrong."""
 
     def __init__(self, checksums: Mapping[File, Checksums]) -> None:
         self._checksums = checksums
         self._lock = threading.Lock()
-        self._open: dict[tuple[File, int], _Tally] = {}
-        self._passed: dict[File, bytearray] = {}
-        self._crowded_from = _MOST_OPEN
+        self._incomplete: dict[tuple[File, int], _RunningCrc] = {}
+        self._checked: dict[File, bytearray] = {}  # a flag for each extent
+        self._incomplete_limit = _MAX_INCOMPLETE
         self.checked_bytes = 0
         self.unchecked_bytes = 0
+        # It belongs here because only the readers that share this verifier may use data that it has counted.
+        self.read_ahead = ReadAheadCache()
 
     def count(self, file: File, offset: int, data: memoryview) -> None:
+        """Add data that was read from `file` to the CRCs of the extents that it overlaps."""
         stop = offset + len(data)
         unrecorded = len(data)
         if checksums := self._checksums.get(file):
@@ -62,88 +65,79 @@ class ChecksumVerifier:
                 self.unchecked_bytes += unrecorded
 
     def merge(self, pieces: Iterable[PartialChecksum], unchecked_bytes: int) -> None:
-        """Count what a ChecksumRecorder noted elsewhere."""
+        """Add what a ChecksumRecorder in another process has recorded."""
         with self._lock:
             self.unchecked_bytes += unchecked_bytes
             for file, index, start, stop, crc in pieces:
                 self._add(file, index, self._checksums[file][index], start, stop, crc)
 
-    def expect_all(self) -> None:
-        """Open the extents that no read has touched, so that `finish` reads them too."""
+    def include_untouched(self) -> None:
+        """Make `finish` also read and check the extents that no read has touched."""
         for file, checksums in self._checksums.items():
-            passed = self._passed.get(file) or bytes(len(checksums))
+            checked = self._checked.get(file) or bytes(len(checksums))
             for index in range(len(checksums)):
-                if not passed[index] and checksums[index].start < checksums[index].stop:
-                    self._open.setdefault((file, index), _Tally(checksums[index]))
+                if not checked[index] and checksums[index].start < checksums[index].stop:
+                    self._incomplete.setdefault((file, index), _RunningCrc(checksums[index]))
 
-    def reject(self, file: File, extent: Extent, crc: int) -> None:
-        """An extent is complete and wrong. If a subclass returns instead, the extent counts as settled."""
-        raise damaged(
-            file,
-            f"is corrupt: bytes {extent.start:,} to {extent.stop:,} fail their checksum "
-            f"(CRC-32 {crc:08x}, recorded {extent.crc:08x})",
-            "checksum_mismatch",
-        )
+    def on_mismatch(self, file: File, extent: Extent, crc: int) -> None:
+        """A subclass may return instead of raising. The extent then counts as checked."""
+        raise damaged(file, describe_mismatch(extent, crc), "checksum_mismatch")
 
-    def thin_out(self, reader: Reader) -> None:
-        """Settle the oldest blocks if many are open, as `finish` would later: each row of a tensor can leave two."""
-        if len(self._open) < self._crowded_from:
+    def limit_memory(self, reader: Reader) -> None:
+        """Complete the oldest blocks once many are incomplete. Each partition that is read can leave two."""
+        if len(self._incomplete) < self._incomplete_limit:
             return
         with self._lock:
-            blocks = [(file, tally) for (file, _), tally in self._open.items() if self._checksums[file].is_blockwise]
-            oldest = [(file, *gap) for file, tally in blocks[: len(blocks) // 2] for gap in tally.gaps()]
-            self._crowded_from = len(self._open) + _MOST_OPEN  # so that no other thread begins the same
-        self._read_gaps(reader, oldest)
-        self._crowded_from = max(_MOST_OPEN, len(self._open) * 3 // 2)
+            blocks = [(file, crc) for (file, _), crc in self._incomplete.items() if self._checksums[file].is_blockwise]
+            oldest = [(file, *unread) for file, crc in blocks[: len(blocks) // 2] for unread in crc.unread_ranges()]
+            self._incomplete_limit = len(self._incomplete) + _MAX_INCOMPLETE  # so that no other thread starts too
+        self._read_and_count(reader, oldest)
+        self._incomplete_limit = max(_MAX_INCOMPLETE, len(self._incomplete) * 3 // 2)
 
-    def finish(self, reader: Reader, gaps: UnreadBytes) -> None:
-        """Settle the extents that are still open, once all reads have ended."""
+    def finish(self, reader: Reader, unread: UnreadBytes) -> None:
+        """Check or give up the incomplete extents. Call it after all reads have ended."""
         wanted = []
-        for (file, _), tally in self._open.items():
-            cheap = tally.lacking <= max(tally.counted, _SMALL_GAPS)
-            if (
-                gaps is UnreadBytes.READ
-                or (gaps is UnreadBytes.READ_IF_CHEAP and cheap)
-                or self._checksums[file].is_blockwise
-            ):
-                wanted.append((file, tally))
+        for (file, _), crc in self._incomplete.items():
+            cheap = unread is UnreadBytes.READ_IF_CHEAP and crc.unread <= max(crc.counted, _ALWAYS_CHEAP_BYTES)
+            if unread is UnreadBytes.READ or cheap or self._checksums[file].is_blockwise:
+                wanted.append((file, crc))
             else:
-                self.unchecked_bytes += tally.counted
-        self._read_gaps(reader, ((file, *gap) for file, tally in wanted for gap in tally.gaps()))
-        self._open.clear()
+                self.unchecked_bytes += crc.counted
+        self._read_and_count(reader, ((file, *rest) for file, crc in wanted for rest in crc.unread_ranges()))
+        self._incomplete.clear()
 
-    def _read_gaps(self, reader: Reader, gaps: Iterable[tuple[File, int, int]]) -> None:
-        for lot in _lots(gaps):
-            reader.prefetch(lot)
-            block = memoryview(bytearray(max(size for _, _, size in lot)))
-            for file, offset, size in lot:
-                reader.read_into(file, offset, block[:size])
-                self.count(file, offset, block[:size])
+    def _read_and_count(self, reader: Reader, ranges: Iterable[tuple[File, int, int]]) -> None:
+        for batch in _batches(ranges):
+            reader.prefetch(batch)
+            buffer = memoryview(bytearray(max(size for _, _, size in batch)))
+            for file, offset, size in batch:
+                reader.read_into(file, offset, buffer[:size])
+                self.count(file, offset, buffer[:size])
 
     def _add(self, file: File, index: int, extent: Extent, start: int, stop: int, crc: int) -> None:
-        passed = self._passed.get(file)
-        if passed is None:
-            passed = self._passed[file] = bytearray(len(self._checksums[file]))
-        if passed[index]:
+        checked = self._checked.get(file)
+        if checked is None:
+            checked = self._checked[file] = bytearray(len(self._checksums[file]))
+        if checked[index]:
             return
         if stop - start == extent.stop - extent.start:
-            self._open.pop((file, index), None)
+            self._incomplete.pop((file, index), None)
         else:
-            tally = self._open.get((file, index))
-            if tally is None:
-                tally = self._open[file, index] = _Tally(extent)
-            tally.add(start, stop, crc)
-            if tally.lacking:
+            running = self._incomplete.get((file, index))
+            if running is None:
+                running = self._incomplete[file, index] = _RunningCrc(extent)
+            running.add(start, stop, crc)
+            if running.unread:
                 return
-            crc = self._open.pop((file, index)).crc
+            crc = self._incomplete.pop((file, index)).value
         if crc != extent.crc:
-            self.reject(file, extent, crc)
-        passed[index] = 1
+            self.on_mismatch(file, extent, crc)
+        checked[index] = 1
         self.checked_bytes += extent.stop - extent.start
 
 
 class ChecksumRecorder(ChecksumVerifier):
-    """Notes the CRCs of what one process reads, for an ChecksumVerifier in another to merge. It judges nothing."""
+    """Records the CRCs of what one process reads, without checking them. A verifier in another process merges them."""
 
     def __init__(self, checksums: Mapping[File, Checksums]) -> None:
         super().__init__(checksums)
@@ -153,34 +147,44 @@ class ChecksumRecorder(ChecksumVerifier):
         self.pieces.append((file, index, start, stop, crc))
 
 
-def _lots(gaps: Iterable[tuple[File, int, int]]) -> Iterator[list[tuple[File, int, int]]]:
-    """As (file, offset, size), and as many at a time as a bucket's reader fetches at once."""
-    lot, filled = [], 0
-    for file, start, stop in gaps:
-        for offset in range(start, stop, _GAP_BLOCK):
-            lot.append((file, offset, min(_GAP_BLOCK, stop - offset)))
-            if (filled := filled + lot[-1][2] + _REQUEST_BYTES) >= _LOT_BYTES:
-                yield lot
-                lot, filled = [], 0
-    if lot:
-        yield lot
+def describe_mismatch(extent: Extent, crc: int) -> str:
+    """The text that follows the file's name in a message."""
+    return (
+        f"is corrupt: bytes {extent.start:,} to {extent.stop:,} fail their checksum "
+        f"(CRC-32 {crc:08x}, recorded {extent.crc:08x})"
+    )
 
 
-class _Tally:
-    __slots__ = ("_edges", "_extent", "counted", "crc")
+def _batches(ranges: Iterable[tuple[File, int, int]]) -> Iterator[list[tuple[File, int, int]]]:
+    """Turn (file, start, stop) into lists of (file, offset, size) that are small enough to prefetch from a bucket."""
+    batch, filled = [], 0
+    for file, start, stop in ranges:
+        for offset in range(start, stop, _LARGEST_READ):
+            batch.append((file, offset, min(_LARGEST_READ, stop - offset)))
+            if (filled := filled + batch[-1][2] + _REQUEST_COST_BYTES) >= _BATCH_BYTES:
+                yield batch
+                batch, filled = [], 0
+    if batch:
+        yield batch
+
+
+class _RunningCrc:
+    """The CRC of the parts of one extent that have been read so far."""
+
+    __slots__ = ("_edges", "_extent", "counted", "value")
 
     def __init__(self, extent: Extent) -> None:
         self._extent = extent
         self._edges = array("q")  # start, stop, start, stop, ... of the counted ranges, merged
         self.counted = 0
-        self.crc = 0
+        self.value = 0
 
     @property
-    def lacking(self) -> int:
+    def unread(self) -> int:
         return self._extent.stop - self._extent.start - self.counted
 
     def add(self, start: int, stop: int, crc: int) -> None:
-        """A piece that overlaps a counted one, as a tied weight does, is dropped. What it adds is then a gap."""
+        """A range that overlaps a counted one, as a tied weight does, is ignored. Its new bytes stay unread."""
         edges = self._edges
         at = bisect_right(edges, start)
         if at % 2 or (at < len(edges) and edges[at] < stop):
@@ -189,8 +193,8 @@ class _Tally:
         joins_after = at < len(edges) and edges[at] == stop
         edges[at - joins_before : at + joins_after] = array("q", (start, stop)[joins_before : 2 - joins_after])
         self.counted += stop - start
-        self.crc ^= crc
+        self.value ^= crc
 
-    def gaps(self) -> Iterator[tuple[int, int]]:
+    def unread_ranges(self) -> Iterator[tuple[int, int]]:
         edges = [self._extent.start, *self._edges, self._extent.stop]
         return ((start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True) if start < stop)

@@ -1,6 +1,7 @@
 """Reading a range of a tensor's elements in bounded memory.
 
-numpy is imported only for a cast, strides or boxes: a plain conversion needs none, and start-up is part of its time.
+numpy is imported only for a cast or for short runs of elements. A plain conversion needs neither, and the import would
+be a large part of its time.
 """
 
 from __future__ import annotations
@@ -8,53 +9,55 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from itertools import chain
 
-from ..catalog import DType, Fragment, Tensor
+from ..catalog import DType, SingleFile, Tensor
+from ..catalog.boxes import coordinates, dot, span
+from ..catalog.view_layouts import Composite, PermutedRows, Strided, Subrange, View
 from ..storage import File, Reader
 from .checksums import ChecksumVerifier
-from .coalescing import ElementRange, plan_bands
+from .coalescing import ElementRange, coalesce
+from .read_ahead import LONG_RUN_BYTES, ReadAheadCache, run_numel, segments_of
 
 BLOCK_BYTES = 1 << 20
 
 
 class TensorReader:
-    """For one thread at a time. With an verifier, every byte read is counted towards the file's checksums."""
+    """For one thread at a time. With a verifier, every byte read is counted towards the file's checksums."""
 
     def __init__(self, reader: Reader, verifier: ChecksumVerifier | None = None) -> None:
         self.reader = reader
         self._verifier = verifier
-        self._stored: memoryview | None = None
-        self._boxed: memoryview | None = None
-        self._ahead: dict[
-            int, list[tuple[ElementRange, memoryview]]
-        ] = {}  # by the id of a tensor, which the span keeps alive
+        self._read_ahead = ReadAheadCache() if verifier is None else verifier.read_ahead
+        self._cast_buffer: memoryview | None = None
+        # By the id of a tensor. The element range refers to the tensor, so the id is not reused.
+        self._coalesced: dict[int, list[tuple[ElementRange, memoryview]]] = {}
 
-    def expect(self, spans: Iterable[ElementRange]) -> None:
-        """A hint that these (tensor, start, stop) are read next. Up to all their bytes are held until the next hint."""
-        self._ahead = {}
-        bands, alone = plan_bands(spans)
-        ranges = chain(*(band.ranges() for band in bands), (held for span in alone for held in _stored_ranges(*span)))
-        self.reader.prefetch(ranges)
-        for band in bands:
-            for span, data in band.gather(self._read_bytes):
-                self._ahead.setdefault(id(span[0]), []).append((span, data))
+    def expect(self, ranges: Iterable[ElementRange]) -> None:
+        """A hint that these (tensor, start, stop) are read next. Their bytes may be held until the next hint."""
+        self._coalesced = {}
+        coalesced, separate = coalesce(map(_without_subrange, ranges))
+        self.reader.prefetch(chain(*(read.ranges() for read in coalesced), _byte_ranges(separate)))
+        for read in coalesced:
+            for elements, data in read.gather(self._read_bytes):
+                self._coalesced.setdefault(id(elements[0]), []).append((elements, data))
 
     def read_into(self, tensor: Tensor, start: int, out: memoryview, dtype: DType) -> int:
         """Fill the bytes of `out` with elements from `start` on. Returns how many finite ones became infinite."""
-        if id(tensor) not in self._ahead:
-            self.reader.prefetch(_stored_ranges(tensor, start, start + len(out) // dtype.size))
+        count = len(out) // dtype.size
+        tensor, start, stop = _without_subrange((tensor, start, start + count))
+        if id(tensor) not in self._coalesced:
+            self._prefetch([(tensor, start, stop)])
         if dtype is tensor.dtype:
             self._gather(tensor, start, out)
             return 0
         from .casts import cast
 
-        if self._stored is None:
-            self._stored = memoryview(bytearray(BLOCK_BYTES))
-        count = len(out) // dtype.size
+        if self._cast_buffer is None:
+            self._cast_buffer = memoryview(bytearray(BLOCK_BYTES))
         per_block = BLOCK_BYTES // tensor.dtype.size
         overflows = 0
         for first in range(0, count, per_block):
             last = min(count, first + per_block)
-            stored = self._stored[: (last - first) * tensor.dtype.size]
+            stored = self._cast_buffer[: (last - first) * tensor.dtype.size]
             self._gather(tensor, start + first, stored)
             overflows += cast(stored, tensor.dtype, out[first * dtype.size : last * dtype.size], dtype)
         return overflows
@@ -65,53 +68,106 @@ class TensorReader:
         return out
 
     def _gather(self, tensor: Tensor, start: int, out: memoryview) -> None:
+        """Fill `out` in the tensor's own dtype. A view calls this again for its sources."""
+        if not out:
+            return
+        if (view := _as_view(tensor)) is None:
+            self._read_stored(tensor, start, out)
+        elif segments := segments_of(view):
+            self._read_ahead.read(view, start, out, segments, self._assemble)
+        else:
+            self._assemble(view, start, out)
+
+    def _assemble(self, view: Tensor, start: int, out: memoryview) -> None:
+        layout, size = view.layout, view.dtype.size
+        stop = start + len(out) // size
+        if isinstance(layout, Composite):
+            for box, source, first, last in layout.parts(start, stop):
+                begin, end = (box.position(index, layout.frame) - start for index in (first, last - 1))
+                if end - begin == last - 1 - first:
+                    self._gather(source, first, out[begin * size : (end + 1) * size])
+                else:
+                    from .strided import scatter
+
+                    scatter((source, first, last), box, layout.frame, start, out, self._gather)
+        elif (runs := _long_runs(view, start, stop)) is not None:
+            done = 0
+            for source, first, last in runs:
+                self._gather(source, first, out[done : (done := done + (last - first) * size)])
+        else:
+            from .strided import gather_rows, gather_strided
+
+            if isinstance(layout, Strided):
+                gather_strided(layout, start, out, self._gather, self._prefetch)
+            else:
+                assert isinstance(layout, PermutedRows)
+                gather_rows(layout, start, out, self._gather, self._prefetch)
+
+    def _read_stored(self, tensor: Tensor, start: int, out: memoryview) -> None:
         size = tensor.dtype.size
         stop = start + len(out) // size
-        for (_, first, last), data in self._ahead.get(id(tensor), ()):
+        for (_, first, last), data in self._coalesced.get(id(tensor), ()):
             if first <= start and stop <= last:
                 out[:] = data[(start - first) * size : (stop - first) * size]
                 return
-        for fragment in tensor.fragments(start, stop):
-            if fragment.box is None:
-                self._read_fragment(
-                    fragment, tensor, out[(fragment.start - start) * size : (fragment.stop - start) * size]
-                )
-            else:
-                self._gather_box(fragment, tensor, start, out)
-
-    def _gather_box(self, fragment: Fragment, tensor: Tensor, start: int, out: memoryview) -> None:
-        """Columns are read in the order in which they are stored, a block at a time, and put in place in memory."""
-        from .strided import scatter
-
-        if self._boxed is None:
-            self._boxed = memoryview(bytearray(BLOCK_BYTES))
-        size = tensor.dtype.size
-        for first in range(fragment.start, fragment.stop, BLOCK_BYTES // size):
-            last = min(fragment.stop, first + BLOCK_BYTES // size)
-            skipped = (first - fragment.start) * size if fragment.strides is None else 0
-            block = fragment._replace(start=first, stop=last, offset=fragment.offset + skipped)
-            values = self._boxed[: (last - first) * size]
-            self._read_fragment(block, tensor, values)
-            scatter(block, values, tensor, start, out)
-
-    def _read_fragment(self, fragment: Fragment, tensor: Tensor, out: memoryview) -> None:
-        if fragment.strides is None:
-            self._read_bytes(fragment.file, fragment.offset, out)
-        else:
-            from .strided import gather_strided
-
-            shape = fragment.box.shape if fragment.box else tensor.shape
-            gather_strided(fragment, shape, tensor.dtype.size, out, self._read_bytes)
+        for first, last, file, offset, _, _ in tensor.fragments(start, stop):
+            self._read_bytes(file, offset, out[(first - start) * size : (last - start) * size])
 
     def _read_bytes(self, file: File, offset: int, out: memoryview) -> None:
         self.reader.read_into(file, offset, out)
         if self._verifier is not None:
             self._verifier.count(file, offset, out)
-            self._verifier.thin_out(self.reader)
+            self._verifier.limit_memory(self.reader)
+
+    def _prefetch(self, ranges: Iterable[ElementRange]) -> None:
+        self.reader.prefetch(_byte_ranges(ranges))
 
 
-def _stored_ranges(tensor: Tensor, start: int, stop: int) -> Iterator[tuple[File, int, int]]:
-    """(file, offset, size) of each fragment, but for scattered ones, which are read a span at a time anyway."""
-    for fragment in tensor.fragments(start, stop):
-        if fragment.strides is None:
-            yield fragment.file, fragment.offset, (fragment.stop - fragment.start) * tensor.dtype.size
+def _as_view(tensor: Tensor) -> Tensor | None:
+    """A tensor that was saved with strides is read as a view of its storage. None for one that is stored in order."""
+    layout = tensor.layout
+    if isinstance(layout, SingleFile):
+        if layout.strides is None:
+            return None
+        storage = Tensor((span(tensor.shape, layout.strides),), tensor.dtype, SingleFile(layout.file, layout.offset))
+        return Tensor(tensor.shape, tensor.dtype, Strided(tensor.shape, storage, 0, layout.strides))
+    return tensor if isinstance(layout, View) else None
+
+
+def _without_subrange(elements: ElementRange) -> ElementRange:
+    tensor, start, stop = elements
+    layout = tensor.layout
+    return (layout.source, layout.start + start, layout.start + stop) if type(layout) is Subrange else elements
+
+
+def _long_runs(view: Tensor, start: int, stop: int) -> Iterable[ElementRange] | None:
+    """The source ranges that make up a range of a view, in order. None if they should not be read one by one."""
+    layout, size = view.layout, view.dtype.size
+    if isinstance(layout, Subrange):
+        return [_without_subrange((view, start, stop))]
+    if segments_of(view):
+        return None
+    if isinstance(layout, PermutedRows) and view.numel // view.shape[0] * size >= LONG_RUN_BYTES:
+        return ((layout.source, *run) for run in layout.runs(start, stop))
+    if isinstance(layout, Strided) and (run := run_numel(layout)) * size >= LONG_RUN_BYTES:
+        return (_run_of(layout, max(start, at), min(stop, at + run)) for at in range(start - start % run, stop, run))
+    return None
+
+
+def _run_of(view: Strided, start: int, stop: int) -> ElementRange:
+    first = view.start + dot(coordinates(start, view.shape), view.strides)
+    return view.source, first, first + stop - start
+
+
+def _byte_ranges(ranges: Iterable[ElementRange]) -> Iterator[tuple[File, int, int]]:
+    """The (file, offset, size) to prefetch. Short runs are left out: the code that gathers them gives its own hints."""
+    for tensor, start, stop in ranges:
+        if start == stop:
+            continue
+        if (view := _as_view(tensor)) is None:
+            size = tensor.dtype.size
+            yield from ((f.file, f.offset, (f.stop - f.start) * size) for f in tensor.fragments(start, stop))
+        elif isinstance(view.layout, Composite):
+            yield from _byte_ranges((source, first, last) for _, source, first, last in view.layout.parts(start, stop))
+        else:
+            yield from _byte_ranges(_long_runs(view, start, stop) or ())

@@ -76,10 +76,10 @@ def test_blocks_that_are_read_in_part_do_not_pile_up(tmp_path, out, monkeypatch)
     """One weight in two is exported, which leaves the blocks at both ends of each of its rows open."""
     model = Model.of_experts(60, 100, 100, states=())
     write_native(tmp_path / "run", model, 2)
-    monkeypatch.setattr("ckptsvc.reading.checksums._MOST_OPEN", 8)
+    monkeypatch.setattr("ckptsvc.reading.checksums._MAX_INCOMPLETE", 8)
     left, finish = [], ChecksumVerifier.finish
     monkeypatch.setattr(
-        ChecksumVerifier, "finish", lambda self, *rest: (left.append(len(self._open)), finish(self, *rest))
+        ChecksumVerifier, "finish", lambda self, *rest: (left.append(len(self._incomplete)), finish(self, *rest))
     )
     wanted = list(model.shapes)[1::2]
     report = ckptsvc.convert(tmp_path / "run", out, include=wanted, fsync=False)

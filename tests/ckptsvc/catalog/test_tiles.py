@@ -45,14 +45,12 @@ def test_any_range_reads_and_every_element_has_one_place(seed, tmp_path):
     shape = tuple(rng.randrange(1, 7) for _ in range(rng.randrange(1, 4)))
     values = np.arange(math.prod(shape), dtype=np.int32).reshape(shape)
     tensor = pickle.loads(pickle.dumps(cut_at_random(values, tmp_path, rng)))
-    fragments = list(tensor.fragments())
     with Store().reader() as reader:
         for start, stop in [(0, values.size), *(sorted(rng.choices(range(values.size + 1), k=2)) for _ in range(10))]:
             assert TensorReader(reader).read(tensor, start, stop, DType.I32) == values.ravel()[start:stop].tobytes()
         for element in range(values.size):
             file, offset = tensor.locate(element)
             assert int.from_bytes(reader.read(file, offset, 4), "little") == element
-            assert [fragment.file for fragment in fragments if fragment.holds(element, shape)] == [file]
 
 
 def test_columns_are_read_in_large_pieces(tmp_path):
