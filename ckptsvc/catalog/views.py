@@ -123,8 +123,8 @@ def _strided_form(tensor: Tensor) -> tuple[Tensor, int, Shape]:
 def _as_strided(source: Tensor, start: int, shape: Shape, strides: Shape) -> Tensor:
     if 0 in shape:
         return Tensor(shape, source.dtype, Subrange(shape, source, 0))
-    if isinstance(source.layout, Subrange):
-        source, start = source.layout.source, source.layout.start + start
+    if isinstance(layout := source.layout, Subrange):
+        source, start = layout.source, layout.start + start
     if not is_row_major(shape, strides):
         return Tensor(shape, source.dtype, Strided(shape, source, start, strides))
     return source if shape == source.shape else Tensor(shape, source.dtype, Subrange(shape, source, start))

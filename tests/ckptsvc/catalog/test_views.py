@@ -277,8 +277,9 @@ def test_reading_in_blocks_reads_the_source_about_once(use, segment_bytes, layou
     with Store().reader() as reader:
         verifier.finish(reader, UnreadBytes.READ)
     assert verifier.checked_bytes >= values.nbytes
-    # Column halves are read with the other half between them. Each segment of shuffled columns needs every column.
-    passes = {"unfused experts": 2, "shuffled columns": math.ceil(values.nbytes / segment_bytes)}.get(use, 1)
+    # Half of each row is read with the other half. Each segment of shuffled columns needs all of the source.
+    segments = math.ceil(values.nbytes / segment_bytes)
+    passes = {"unfused experts": 2, "stacked experts": min(2, segments), "shuffled columns": segments}.get(use, 1)
     assert sum(read_sizes) <= values.nbytes * passes * 1.3
 
 
