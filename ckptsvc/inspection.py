@@ -84,7 +84,7 @@ def stats(
     progress: Progress | None = None,
 ) -> Stats:
     """Statistics of each weight and optimizer state whose name matches a glob of `include`. No others are read."""
-    from .analysis.outliers import check_order, ranked
+    from .analysis.ranking import check_order, ranked
     from .analysis.selection import Selection
     from .analysis.stats import measure
 

@@ -29,6 +29,8 @@ def exceeded(where: object, what: str, limit: int) -> Unsupported:
         f"{where} is past the limit of {limit:,} {what}. If a trainer really wrote it, save it again with less in it "
         "(large client state is the usual cause); otherwise it is corrupt, so restore it from a backup.",
         "limit_exceeded",
+        file=getattr(where, "path", None),  # if it is a File
+        rank=getattr(where, "rank", None),
     )
 
 

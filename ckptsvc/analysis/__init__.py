@@ -1,1 +1,1 @@
-"""What a checkpoint's values say: whether it is sound, what is in it, and what changed. Knows no format."""
+"""verify, stats and diff. They read catalogs, and know nothing about any format's files."""

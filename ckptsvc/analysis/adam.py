@@ -1,4 +1,4 @@
-"""The update that Adam's stored moments stand for: lr * m̂ / (√v̂ + eps), without weight decay."""
+"""The Adam update that follows from the stored moments: lr * m̂ / (√v̂ + eps), without weight decay."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from .arithmetic import dot
 from .scan import Array, Block
 
 FIRST_MOMENT = "exp_avg"
-# Optimizers that keep Adam's states and step otherwise: LAMB, NAdam and Adafactor.
+# Hyperparameters that mark LAMB, NAdam and Adafactor, which have Adam's states but another update rule.
 _OTHER_RULES = ("max_coeff", "use_nvlamb", "momentum_decay", "clip_threshold")
 
 
@@ -43,7 +43,7 @@ class AdamUpdate:
         return cls(second, lr * root / (1 - beta1**step), eps * root)
 
     def squares(self, first: Array, second: Array, block: Block) -> float:
-        """NaN where a moment is unsound."""
+        """The sum of squares of m / (√v + eps). NaN if a moment is NaN or `second` is negative."""
         direction = np.sqrt(second, out=block.scratch("scaled", second.dtype))
         direction += max(self.eps, float(np.finfo(second.dtype).tiny))
         np.divide(first, direction, out=direction)

@@ -6,7 +6,7 @@ import numpy as np
 
 from .scan import Array, Block
 
-_ROW = 256
+_BATCH = 256
 _LONGEST_PLAIN_DOT = 8192
 
 
@@ -17,7 +17,7 @@ def widen(values: Array, block: Block, name: str = "wide") -> Array:
 
 
 def rescale(wide: Array, peak: float) -> float:
-    """Divide float64 values in place, if their squares would overflow or vanish. Returns the divisor."""
+    """Divide float64 values in place, if their squares would overflow or underflow. Returns the divisor."""
     if 1e-100 < peak < 1e100 or not 0 < peak < math.inf:
         return 1.0
     unit = math.ldexp(0.5, math.frexp(peak)[1])
@@ -26,17 +26,17 @@ def rescale(wide: Array, peak: float) -> float:
 
 
 def dot(a: Array, b: Array) -> float:
-    """In short rows: over a long vector BLAS starts threads of its own, which fight with the scan's."""
+    """Computed in short batches: for a long vector BLAS starts its own threads, which compete with the scan's."""
     if len(a) <= _LONGEST_PLAIN_DOT:
         return float(np.dot(a, b))
-    body = len(a) - len(a) % _ROW
-    rows = np.matmul(a[:body].reshape(-1, 1, _ROW), b[:body].reshape(-1, _ROW, 1))
-    return float(rows.sum(dtype=np.float64)) + (float(np.dot(a[body:], b[body:])) if body < len(a) else 0.0)
+    body = len(a) - len(a) % _BATCH
+    sums = np.matmul(a[:body].reshape(-1, 1, _BATCH), b[:body].reshape(-1, _BATCH, 1))
+    return float(sums.sum(dtype=np.float64)) + (float(np.dot(a[body:], b[body:])) if body < len(a) else 0.0)
 
 
 def finite(value: float) -> float | None:
     return value if math.isfinite(value) else None
 
 
-def ratio(part: float, whole: float) -> float | None:
-    return finite(part / whole) if 0 < whole < math.inf else None
+def ratio(numerator: float, denominator: float) -> float | None:
+    return finite(numerator / denominator) if 0 < denominator < math.inf else None

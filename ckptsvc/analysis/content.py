@@ -1,4 +1,4 @@
-"""Telling that two steps hold the same bytes, as a copy or a restored backup does, for less than measuring both."""
+"""Recognising a copy of a step by its checksums, so that the service can reuse the statistics of the original."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from ..storage import Store
 from .scan import Block, Scan
 
 
-def recorded_content(catalog: Catalog) -> str | None:
-    """A digest of what the step says that it holds, wherever it lies. None if it has no checksums."""
+def content_hash(catalog: Catalog) -> str | None:
+    """A hash of the step's metadata and recorded checksums, without its path. None if it has no checksums."""
     if not catalog.checksums:
         return None
     digest = hashlib.sha256(ascii((catalog.training.step, catalog.groups)).encode())
@@ -21,21 +21,21 @@ def recorded_content(catalog: Catalog) -> str | None:
         for index in range(len(checksums)):
             digest.update(b"%d,%d,%d;" % checksums[index])
     for parameter in catalog.stored:
-        places = [(state, _place(tensor)) for state, tensor in parameter.tensors.items()]
-        digest.update(ascii((parameter.name, parameter.group, dict(parameter.scalars), places)).encode())
+        locations = [(state, _location(tensor)) for state, tensor in parameter.tensors.items()]
+        digest.update(ascii((parameter.name, parameter.group, dict(parameter.scalars), locations)).encode())
     return digest.hexdigest()
 
 
-def holds_recorded_content(store: Store, catalog: Catalog) -> bool:
-    """Checksums stay as they are when the bytes under them rot, so only reading can tell."""
+def matches_checksums(store: Store, catalog: Catalog) -> bool:
+    """Whether every byte has a checksum and matches it. This reads the step, but is faster than `stats`."""
     scan = Scan(store, catalog.checksums)
-    for _ in scan.run(lambda: (_Reading((t,)) for parameter in catalog.stored for t in parameter.tensors.values())):
+    for _ in scan.run(lambda: (_ReadOnlyJob((t,)) for parameter in catalog.stored for t in parameter.tensors.values())):
         if scan.verifier.unchecked_bytes:
             return False
     return not scan.finish_all()
 
 
-def _place(tensor: Tensor) -> object:
+def _location(tensor: Tensor) -> object:
     first = next(tensor.fragments(), None)
     return (
         tensor.shape,
@@ -45,7 +45,7 @@ def _place(tensor: Tensor) -> object:
 
 
 @dataclass(frozen=True, slots=True)
-class _Reading:
+class _ReadOnlyJob:
     tensors: tuple[Tensor]
 
     def measure(self, block: Block) -> None:

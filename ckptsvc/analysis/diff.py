@@ -13,12 +13,12 @@ from ..reading import UnreadBytes
 from ..storage import Store
 from .arithmetic import finite, ratio
 from .distance import Distance, Tolerance
-from .pairing import Pair, Pairing, TensorName, ValueChange, caveats
+from .pairing import Pair, Pairing, TensorName, ValueChange, comparison_warnings
 from .rows import Rows
 from .scan import BLOCK_ELEMENTS, Block, Progress, Scan
 from .selection import Selection
 
-_BLOCK_ELEMENTS = BLOCK_ELEMENTS // 2  # both sides are widened at once
+_BLOCK_ELEMENTS = BLOCK_ELEMENTS // 2  # both sides are held as float64
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Side:
 
 @dataclass(frozen=True, slots=True)
 class TensorDiff:
-    """The figures are over the pairs of finite values. They are None where the shapes differ."""
+    """The statistics cover the elements that are finite on both sides. They are None if the shapes differ."""
 
     name: str
     state: str
@@ -41,12 +41,12 @@ class TensorDiff:
     dtype_b: str
     differing_count: int | None = None  # the elements outside the tolerance
     first_index: int | None = None
-    non_finite_count: int | None = None  # those of them with a NaN or an infinity on either side
+    non_finite_count: int | None = None  # the differing elements that are NaN or infinite on either side
     max_abs: float | None = None
-    relative: float | None = None  # the norm of a - b, over that of a
+    relative: float | None = None  # norm(a - b) / norm(a)
     cosine: float | None = None
     norm_a: float | None = None
-    distance: float | None = None  # the norm of a - b
+    distance: float | None = None  # norm(a - b)
 
 
 @dataclass(frozen=True)
@@ -58,10 +58,10 @@ class Diff:
     only_in_a: list[TensorName]
     only_in_b: list[TensorName]
     scalars: list[ValueChange]
-    hyperparameters: list[ValueChange]  # told, but no ground for `equal` to be false
+    hyperparameters: list[ValueChange]  # reported, but they do not affect `equal`
     corrupt: list[str]
     warnings: list[str]
-    tensors: Sequence[TensorDiff]  # all that both sides have, in the order of a
+    tensors: Sequence[TensorDiff]  # the tensors that both sides have, in the order of a
 
 
 def compare(
@@ -69,7 +69,7 @@ def compare(
 ) -> Diff:
     catalogs = a.catalog, b.catalog
     selection.check(*catalogs)
-    warnings = [*selection.warnings(*catalogs), *caveats(*catalogs, selection)]
+    warnings = [*selection.warnings(*catalogs), *comparison_warnings(*catalogs, selection)]
     pairing = Pairing(*catalogs, selection)
     scan = Scan(store, {**a.catalog.checksums, **b.catalog.checksums}, progress)
     # An export widens 16-bit weights, which must not make it differ from its source.
@@ -122,7 +122,7 @@ class _Job:
         return Distance.of(block.read(self.pair.a, "a"), block.read(self.pair.b, "b"), self.tolerance, block)
 
     def merge(self, earlier: Distance, later: Distance) -> Distance:
-        return earlier.followed_by(later)
+        return earlier.merged(later)
 
 
 def _row(job: _Job, found: Distance, exported: bool) -> TensorDiff:
@@ -145,8 +145,8 @@ def _row(job: _Job, found: Distance, exported: bool) -> TensorDiff:
         first_index=found.first,
         non_finite_count=found.non_finite,
         max_abs=finite(found.largest),
-        relative=ratio(found.norm_gap, found.norm_a) if found.norm_gap else 0.0,
-        cosine=1.0 if not found.norm_gap else max(-1.0, min(1.0, found.cosine)) if has_cosine else None,
+        relative=ratio(found.norm_difference, found.norm_a) if found.norm_difference else 0.0,
+        cosine=1.0 if not found.norm_difference else max(-1.0, min(1.0, found.cosine)) if has_cosine else None,
         norm_a=finite(found.norm_a),
-        distance=finite(found.norm_gap),
+        distance=finite(found.norm_difference),
     )

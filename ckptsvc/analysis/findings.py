@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import os
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from ..errors import CkptsvcError, FilesAbsent
+
 Severity = Literal["fault", "warning"]
 Verdict = Literal["intact", "faulty", "unverified", "skipped"]
-WORKING_COPY = "working_copy"  # stands for a state's name where the weight in the training dtype is meant
+WORKING_COPY = "working_copy"  # the `state` of a finding in the model's 16-bit copy of a weight
 
 
 @dataclass(frozen=True, slots=True)
 class Finding:
-    """One kind of fault in one file's share of one tensor. What does not apply, or cannot be known, is None."""
+    """One kind of problem in the part of one tensor that one file holds. Fields that are not known are None."""
 
     severity: Severity
     code: str
@@ -25,12 +28,12 @@ class Finding:
     first_position: list[int] | None = None  # the same element, with one index for each dimension
     rank: int | None = None
     file: str | None = None
-    suspects: list[str] | None = None  # the parameters under a checksum that covers several
+    suspects: list[str] | None = None  # every parameter in the bytes of a failed checksum
 
 
 @dataclass(frozen=True)
 class Verification:
-    """`unverified` is a step that this user or this release cannot read, and `skipped` one that changed meanwhile."""
+    """The verdict is `unverified` if this user or release cannot read the step, and `skipped` if it changed."""
 
     path: str
     chosen: str
@@ -44,14 +47,25 @@ class Verification:
 
 @dataclass(frozen=True)
 class RunVerification:
-    """The verdict is `intact` only if every step that is still there is, and `latest` names one."""
+    """The verdict is `intact` only if every remaining step is intact and `latest` names one of them."""
 
     path: str
     verdict: Verdict
     last_intact: str | None
     last_intact_step: int | None
     steps: list[Verification]
-    findings: list[Finding]  # those about the run folder itself
+    findings: list[Finding]  # about the run folder itself
+
+
+def findings_of(error: CkptsvcError, folders: Container[str], severity: Severity = "fault") -> list[Finding]:
+    """One for each file that the error is about. An error about one of `folders` gives a finding without a file."""
+    files = error.files if isinstance(error, FilesAbsent) and error.files else [(error.file, error.rank)]
+    return [
+        Finding(severity, error.code, str(error), rank=rank, file=os.path.basename(path))
+        if path is not None and path not in folders
+        else Finding(severity, error.code, str(error))
+        for path, rank in files
+    ]
 
 
 def verdict_of(findings: Sequence[Finding]) -> Verdict:

@@ -1,4 +1,4 @@
-"""A tensor shrunk to a picture."""
+"""A tensor reduced to a small grid, for the web page."""
 
 from __future__ import annotations
 
@@ -14,15 +14,15 @@ from ..storage import Store
 from .arithmetic import finite
 from .scan import Array, Block, Scan
 
-_MOST_ROWS, _MOST_COLUMNS = 64, 128
+_MAX_ROWS, _MAX_COLUMNS = 64, 128
 
 
 @dataclass(frozen=True)
 class HeatMap:
-    """The tensor as a matrix of its first dimension by the rest, or as one row if it is a vector.
+    """The tensor is reshaped to (shape[0], -1), or to one row if it is a vector.
 
-    A cell covers the rows from its edge to the next, and the columns likewise. It holds the root mean square of its
-    values, or None if one of them is not finite.
+    Cell (i, j) covers the rows from `row_edges[i]` to `row_edges[i + 1]`, and likewise for columns. It holds the root
+    mean square of those values, or None if one of them is not finite.
     """
 
     row_edges: list[int]
@@ -35,7 +35,7 @@ def heat_map(store: Store, catalog: Catalog, tensor: Tensor) -> HeatMap:
     if not tensor.numel:
         return HeatMap([0], [0], [], [])
     rows = tensor.shape[0] if len(tensor.shape) > 1 else 1
-    job = _Job((tensor,), _edges(rows, _MOST_ROWS), _edges(tensor.numel // rows, _MOST_COLUMNS))
+    job = _Job((tensor,), _edges(rows, _MAX_ROWS), _edges(tensor.numel // rows, _MAX_COLUMNS))
     scan = Scan(store, catalog.checksums)
     ((_, squares),) = scan.run(lambda: [job])
     cells = np.sqrt(squares / np.outer(np.diff(job.row_edges), np.diff(job.column_edges)))

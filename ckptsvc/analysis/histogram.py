@@ -1,7 +1,7 @@
 """A histogram that needs one pass and no range in advance.
 
-Bins are a power of two wide and begin at its multiples. So finer bins join into coarser ones exactly, and the result
-is what counting all values at the final width would give.
+The width of a bin is a power of two, and its edges are multiples of the width. So narrow bins merge exactly into wider
+ones, and the result equals a count of all values at the final width.
 """
 
 from __future__ import annotations
@@ -13,16 +13,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .counting import MOST_BINS, count
 from .scan import Array, Block
 
-_FINEST = 23  # bits below the largest magnitude: every bin's number then fits a float32 exactly
+MAX_BINS = 64
+_FINEST = 23  # a bin is at least 2**-23 of the largest magnitude, so that float32 holds every bin index exactly
 _SMALLEST_EXPONENT = -1074
+_BATCH = 1 << 14
+_TABLE_OFFSETS = np.arange(_BATCH // 2, dtype=np.uint16) % 4 * MAX_BINS
 
 
 @dataclass(frozen=True, slots=True)
 class Histogram:
-    """`counts[i]` finite values are at least `start + i * width`, and less than the next such edge."""
+    """`counts[i]` is the number of finite values from `start + i * width` up to, but not including, the next edge."""
 
     start: float
     width: float
@@ -30,8 +32,8 @@ class Histogram:
 
 
 class Bins(NamedTuple):
-    exponent: int
-    first: int  # the number of the first bin, counted from zero in widths
+    exponent: int  # the width is 2**exponent
+    first: int  # the first bin starts at first * width
     counts: Array
 
     @classmethod
@@ -49,9 +51,9 @@ class Bins(NamedTuple):
         if first:  # else no value is negative, and the cast to an integer rounds down by itself
             np.floor(scaled, out=scaled)
             scaled -= first
-        return cls(exponent, first, count(scaled, last - first + 1, block))
+        return cls(exponent, first, _count(scaled, last - first + 1, block))
 
-    def joined(self, other: Bins, low: float, high: float) -> Bins:
+    def merged(self, other: Bins, low: float, high: float) -> Bins:
         """`low` and `high` bound the values of both."""
         exponent = _exponent(low, high)
         first = _bin(low, exponent)
@@ -63,20 +65,41 @@ class Bins(NamedTuple):
 
     def histogram(self) -> Histogram:
         width = 1.0 if self.exponent == _SMALLEST_EXPONENT and not self.first and len(self.counts) == 1 else None
-        width = width or math.ldexp(1.0, self.exponent)  # zeros alone have no scale
+        width = width or math.ldexp(1.0, self.exponent)  # all zeros get width 1
         return Histogram(max(self.first * width, -sys.float_info.max), width, self.counts.tolist())
 
 
 def _exponent(low: float, high: float) -> int:
-    """That of the narrowest bins of which MOST_BINS are enough. It never falls as the range grows."""
+    """The smallest exponent at which MAX_BINS bins cover the range. It never decreases as the range grows."""
     largest = max(-low, high)
     exponent = max(math.frexp(largest)[1] - _FINEST, _SMALLEST_EXPONENT) if largest else _SMALLEST_EXPONENT
     if half_range := high / 2 - low / 2:
-        exponent = max(exponent, math.frexp(half_range)[1] - MOST_BINS.bit_length())
-    while _bin(high, exponent) - _bin(low, exponent) >= MOST_BINS:
+        exponent = max(exponent, math.frexp(half_range)[1] - MAX_BINS.bit_length())
+    while _bin(high, exponent) - _bin(low, exponent) >= MAX_BINS:
         exponent += 1
     return exponent
 
 
 def _bin(value: float, exponent: int) -> int:
     return math.floor(math.ldexp(value, -exponent)) or -(value < 0)
+
+
+def _count(indices: Array, size: int, block: Block) -> Array:
+    """`np.bincount(indices, minlength=size)` for floats, made faster because it is the slowest pass of `stats`.
+
+    Two 8-bit indices are counted as one 16-bit index. Consecutive pairs go to four copies of the table, because
+    increments of the same counter would have to wait for each other.
+    """
+    body = len(indices) - len(indices) % _BATCH
+    counts = np.bincount(indices[body:].astype(np.intp), minlength=size)
+    if not body:
+        return counts
+    small = block.scratch("bins", np.int8)[:body]
+    np.copyto(small, indices[:body], casting="unsafe")
+    batches = small.view(np.uint16).reshape(-1, _BATCH // 2)
+    batches += _TABLE_OFFSETS
+    pairs = block.scratch("wide", np.intp)[: body // 2]
+    np.copyto(pairs, batches.reshape(-1))
+    table = np.bincount(pairs, minlength=size * 256).reshape(size, 4, MAX_BINS).sum(axis=1)[:, :size]
+    counts += table.sum(axis=0) + table.sum(axis=1)
+    return counts

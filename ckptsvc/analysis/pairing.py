@@ -1,4 +1,4 @@
-"""What two checkpoints have under the same names, and what only one has, from metadata alone."""
+"""Matching the tensors of two checkpoints by name, from metadata alone."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ..catalog import WEIGHT, Catalog, Parameter, Tensor
 from ..errors import NotFound
-from ..wording import counted, some
+from ..wording import counted, option, some
 from .selection import Selection
 
 _Changes = Counter[tuple[str, str, str]]  # the key, and both values as JSON
@@ -24,7 +24,7 @@ class TensorName:
 
 @dataclass(frozen=True)
 class ValueChange:
-    """A single value of the optimizer, such as `step` or `lr`, and how many parameters have this change of it."""
+    """A scalar of the optimizer, such as `step` or `lr`, that differs, and for how many parameters."""
 
     key: str
     a: Any
@@ -37,8 +37,8 @@ class Pair(NamedTuple):
     state: str
     a: Tensor
     b: Tensor
-    tie: tuple[str, str] | None  # the same for the names of a tied weight, which is read for the first alone
-    repeated: bool
+    tie: tuple[str, str] | None  # equal for all names of a tied weight
+    repeated: bool  # an earlier pair has the same `tie`, so this one need not be read
 
 
 class Pairing:
@@ -68,7 +68,7 @@ class Pairing:
         return only_in_a, only_in_b
 
     def changes(self) -> tuple[list[ValueChange], list[ValueChange]]:
-        """Of the optimizer's single values, and of its hyperparameters."""
+        """The changes in the optimizer's scalars, and those in its hyperparameters."""
         scalars: _Changes = Counter()
         settings: _Changes = Counter()
         for _, a, b, with_states in self._shared():
@@ -78,8 +78,8 @@ class Pairing:
         return _changes(scalars), _changes(settings)
 
     def _shared(self) -> Iterator[tuple[str, Parameter, Parameter, bool]]:
-        """With each name, whether its states count: tied names share theirs, which stand under the first."""
-        seen: dict[tuple[int, int], object] = {}  # the values keep the ids from being used again
+        """The names on both sides, each with whether to compare its states. Of tied names, only the first does."""
+        seen: dict[tuple[int, int], object] = {}  # the values keep the objects alive, so ids are not reused
         for name, a in self._a.parameters.items():
             if (b := self._b.parameters.get(name)) is not None and self._takes(name):
                 states = a.states, b.states
@@ -99,7 +99,7 @@ def _has_states(catalog: Catalog) -> bool:
 
 
 def _differing(a: dict[str, Any], b: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
-    """Only what both sides record: optimizers differ in what they keep."""
+    """Only keys on both sides are compared, because optimizers differ in which they keep."""
     return ((key, json.dumps(a[key]), json.dumps(b[key])) for key in a if key in b and a[key] != b[key])
 
 
@@ -107,7 +107,7 @@ def _changes(changes: _Changes) -> list[ValueChange]:
     return [ValueChange(key, json.loads(a), json.loads(b), count) for (key, a, b), count in changes.items()]
 
 
-def caveats(a: Catalog, b: Catalog, selection: Selection) -> Iterator[str]:
+def comparison_warnings(a: Catalog, b: Catalog, selection: Selection) -> Iterator[str]:
     for catalog, other in ((a, b), (b, a)):
         yield from catalog.warnings
         if absent := [name for name in catalog.missing if selection.takes(name, a, b)]:
@@ -117,8 +117,10 @@ def caveats(a: Catalog, b: Catalog, selection: Selection) -> Iterator[str]:
         if selection.states and not _has_states(catalog):
             why = f": {catalog.optimizer_problem}" if catalog.optimizer_problem else ""
             raise NotFound(
-                f"{catalog.path} has no optimizer state to compare{why}. Leave out --state, or ask for weight alone.",
+                f"{catalog.path} has no optimizer state to compare{why}. Leave out {option('states')}, or ask for "
+                "weight alone.",
                 "state_not_found",
+                option="states",
             )
         if catalog.optimizer_problem:
             yield f"Not all optimizer state of {catalog.path} is compared: {catalog.optimizer_problem}."

@@ -1,4 +1,4 @@
-"""Long tables in little memory: 50,000 parameters have 150,000 rows, which as objects take several hundred MB."""
+"""Lazy result tables. 50,000 parameters give 150,000 rows, which would take several hundred MB as objects."""
 
 from __future__ import annotations
 
@@ -45,5 +45,5 @@ def sorted_rows(rows: Sequence[T], key: Callable[[T], Any]) -> Rows[T]:
 
 
 def headed(head: Sequence[str], rows: Sequence[T], cells: Callable[[T], Sequence[str]]) -> Rows[Sequence[str]]:
-    """A table of text."""
+    """A table of text: `head`, and then the cells of each row."""
     return Rows(range(len(rows) + 1), lambda at: cells(rows[at - 1]) if at else head)

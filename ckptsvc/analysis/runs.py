@@ -1,4 +1,4 @@
-"""Working through steps that may not open, while a trainer adds and deletes them."""
+"""Verifying the steps of a run. Some may not open, and the trainer may add and delete steps meanwhile."""
 
 from __future__ import annotations
 
@@ -9,11 +9,10 @@ from dataclasses import dataclass
 from ..errors import CkptsvcError, DamagedCheckpoint
 from ..formats import Source, Step, saves_without_steps, stale_latest, steps_at
 from ..storage import Store
-from .findings import Finding, RunVerification, Verdict, Verification
-from .refusals import findings_of
+from .findings import Finding, RunVerification, Verdict, Verification, findings_of
 
 ONE_OF_MANY = "one step of the run"
-GONE = "It was deleted or rewritten meanwhile."
+STEP_CHANGED = "The step was deleted or rewritten while it was being read."
 _WORST_FIRST: tuple[Verdict, ...] = ("faulty", "unverified", "intact", "skipped")
 
 
@@ -32,8 +31,8 @@ class RunStep:
     def of(cls, store: Store, step: Step, open: Callable[[], Source], shard_folders: Sequence[str] = ()) -> RunStep:
         return cls(store, step, step.number(store), step.stamp(store), open, shard_folders)
 
-    def has_gone(self, error: CkptsvcError) -> bool:
-        """Whether the error comes from the trainer's work on the folder. Half a deletion looks like damage."""
+    def changed_during(self, error: CkptsvcError) -> bool:
+        """Whether the trainer caused the error by changing the step. A half-deleted step looks damaged."""
         return error.code == "checkpoint_changed" or self.has_changed()
 
     def has_changed(self) -> bool:
@@ -41,7 +40,7 @@ class RunStep:
 
 
 def verify_step(step: RunStep, verify: Callable[[Source], Verification], chosen: str) -> Verification:
-    """Damage that keeps the step from opening is an answer too."""
+    """Damage that keeps the step from opening is returned as findings, not raised."""
     try:
         return verify(step.open())
     except DamagedCheckpoint as error:
@@ -55,16 +54,18 @@ def _verify_if_possible(step: RunStep, verify: Callable[[Source], Verification])
     path = step.step.path
     try:
         result = verify_step(step, verify, ONE_OF_MANY)
-        gone = step.has_changed() if result.verdict == "faulty" else not step.store.exists(path)
+        changed = step.has_changed() if result.verdict == "faulty" else not step.store.exists(path)
     except CkptsvcError as error:
         result = Verification(path, ONE_OF_MANY, step.number, "unverified", findings_of(error, [path], "warning"))
-        gone = step.has_gone(error)
-    skipped = Verification(path, ONE_OF_MANY, step.number, "skipped", [Finding("warning", "checkpoint_changed", GONE)])
-    return skipped if gone else result
+        changed = step.changed_during(error)
+    skipped = Verification(
+        path, ONE_OF_MANY, step.number, "skipped", [Finding("warning", "checkpoint_changed", STEP_CHANGED)]
+    )
+    return skipped if changed else result
 
 
 def verify_unopened(store: Store, path: str, error: DamagedCheckpoint, shard_folders: Sequence[str]) -> Verification:
-    """For whatever a user pointed at. The error names the step that it is about, unless it is about `latest`."""
+    """The result for a run, step or file that failed to open with `error`."""
     named = [step for step in steps_at(store, path) if step.path == error._step_path] if error._step_path else []
     if not named or error.code == "latest_dangling":
         return Verification(path, "as given", None, "faulty", findings_of(error, [path, os.path.dirname(path)]))
@@ -74,13 +75,13 @@ def verify_unopened(store: Store, path: str, error: DamagedCheckpoint, shard_fol
 
 
 def _damage_of(store: Store, step: Step, error: DamagedCheckpoint, shard_folders: Sequence[str]) -> list[Finding]:
-    """Opening stops at the first fault, so each shard is also examined by itself."""
+    """Opening stops at the first error, so each shard is also checked separately."""
     folders = [step.path, os.path.dirname(step.path), *map(store.absolute, shard_folders)]
     findings = findings_of(error, folders)
-    blamed = {finding.file for finding in findings}
-    faults = step.find_damage(store, on_one_node=not shard_folders)
-    others = (found for fault in faults for found in findings_of(fault, folders))
-    return [*findings, *(finding for finding in others if finding.file not in blamed)]
+    reported = {finding.file for finding in findings}
+    errors = step.find_damage(store, on_one_node=not shard_folders)
+    others = (found for other in errors for found in findings_of(other, folders))
+    return [*findings, *(finding for finding in others if finding.file not in reported)]
 
 
 def verify_steps(
@@ -98,7 +99,7 @@ def verify_steps(
 
 
 def _saves_without_shards(store: Store, path: str, steps: Sequence[RunStep]) -> list[Finding]:
-    """Only a warning: the save may have just begun, or the trainer may keep a model alone there."""
+    """Only a warning: the save may have just begun, or the trainer may store only a model file there."""
     if not store.is_folder(path):
         return []
     names = saves_without_steps(store.listing(path), [step.step for step in steps], after=-1)

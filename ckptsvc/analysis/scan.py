@@ -1,6 +1,6 @@
-"""Passing over tensors block by block, on several threads, with checksums counted on the way.
+"""Reading tensors block by block on several threads, while verifying their checksums.
 
-Blocks are measured in any order and merged in the order of their elements, so no result depends on the threads.
+Blocks are measured in any order and merged in the order of their elements, so results do not depend on thread timing.
 """
 
 from __future__ import annotations
@@ -18,21 +18,22 @@ from numpy.typing import DTypeLike, NDArray
 
 from ..catalog import Checksums, DType, Extent, Tensor
 from ..reading import ChecksumVerifier, TensorReader, UnreadBytes
+from ..reading.checksums import describe_mismatch
 from ..storage import File, Store
 
 Array = NDArray[Any]
 Progress = Callable[[int, int], None]  # bytes done, and bytes in all
 Part = TypeVar("Part")
 
-# Long, since the threads hand over the interpreter after each numpy call, and short enough to stay in the caches.
+# Large, because threads contend for the GIL after each numpy call, but small enough for the CPU caches.
 BLOCK_ELEMENTS = 1 << 19
-_BATCH_BYTES = 8 << 20  # a thread holds all of them at once where they come in short rows from many ranks
+_BATCH_BYTES = 8 << 20  # a thread holds a whole batch in memory if its tensors have small partitions
 _BATCH_BLOCKS = 256
-_MOST_THREADS = 6  # each holds up to 20 MB of buffers
+_MAX_THREADS = 6  # each holds up to 20 MB of buffers
 
 
 class Block:
-    """One thread's view of the elements `start` to `stop` of a job's tensors. Its arrays are reused by name."""
+    """Reads the elements `start` to `stop` of a job's tensors, for one thread. Arrays of one name share a buffer."""
 
     def __init__(self, tensors: TensorReader) -> None:
         self._tensors = tensors
@@ -66,7 +67,7 @@ class Block:
 class Job(Protocol[Part]):
     @property
     def tensors(self) -> Sequence[Tensor]:
-        """What `measure` reads. All have as many elements, and there may be none."""
+        """What `measure` reads. They have equal numbers of elements. The sequence may be empty."""
 
     def measure(self, block: Block) -> Part: ...
 
@@ -82,10 +83,7 @@ class Mismatch(NamedTuple):
     crc: int
 
     def __str__(self) -> str:
-        return (
-            f"{self.file} is corrupt: bytes {self.extent.start:,} to {self.extent.stop:,} fail their checksum "
-            f"(CRC-32 {self.crc:08x}, recorded {self.extent.crc:08x})"
-        )
+        return f"{self.file} {describe_mismatch(self.extent, self.crc)}"
 
 
 class _CollectingVerifier(ChecksumVerifier):
@@ -97,7 +95,7 @@ class _CollectingVerifier(ChecksumVerifier):
         self.mismatches.append(Mismatch(file, extent, crc))
 
 
-class _Span(NamedTuple):
+class _JobRange(NamedTuple):
     job: Job[Any]
     start: int
     stop: int
@@ -121,42 +119,44 @@ class Scan:
         done = 0
         merged: Any = None
         for batch, parts in self._measured(_batches(plan(), block_elements)):
-            for span, part in zip(batch, parts, strict=True):
-                merged = span.job.merge(merged, part) if span.start else part
-                done += span.size
-                if span.is_last:
-                    yield cast(AnyJob, span.job), merged
+            for job_range, part in zip(batch, parts, strict=True):
+                merged = job_range.job.merge(merged, part) if job_range.start else part
+                done += job_range.size
+                if job_range.is_last:
+                    yield cast(AnyJob, job_range.job), merged
             if self._progress is not None:
                 self._progress(done, total)
 
     def finish_all(self) -> list[Mismatch]:
-        """Also reads what lies under the checksums that no job has touched."""
+        """Also reads and checks the extents that no job has touched."""
         self.verifier.include_untouched()
         return self.finish(UnreadBytes.READ)
 
-    def finish(self, gaps: UnreadBytes) -> list[Mismatch]:
+    def finish(self, unread: UnreadBytes) -> list[Mismatch]:
         with self._store.reader() as reader:
-            self.verifier.finish(reader, gaps)
+            self.verifier.finish(reader, unread)
         return sorted(self.verifier.mismatches, key=lambda found: (found.file.rank or 0, found.file.path, found.extent))
 
-    def _measured(self, batches: Iterable[list[_Span]]) -> Iterator[tuple[list[_Span], list[Any]]]:
+    def _measured(self, batches: Iterable[list[_JobRange]]) -> Iterator[tuple[list[_JobRange], list[Any]]]:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        thread_count = min(cores, _MOST_THREADS)
+        thread_count = min(cores, _MAX_THREADS)
         own = threading.local()
 
-        def measure(batch: list[_Span]) -> tuple[list[_Span], list[Any]]:
+        def measure(batch: list[_JobRange]) -> tuple[list[_JobRange], list[Any]]:
             if not hasattr(own, "block"):
                 own.tensors = TensorReader(readers.enter_context(self._store.reader(thread_count)), self.verifier)
                 own.block = Block(own.tensors)
-            own.tensors.expect((tensor, span.start, span.stop) for span in batch for tensor in span.job.tensors)
+            own.tensors.expect(
+                (tensor, job_range.start, job_range.stop) for job_range in batch for tensor in job_range.job.tensors
+            )
             parts = []
             with np.errstate(all="ignore"):
-                for span in batch:
-                    own.block.start, own.block.stop = span.start, span.stop
-                    parts.append(span.job.measure(own.block))
+                for job_range in batch:
+                    own.block.start, own.block.stop = job_range.start, job_range.stop
+                    parts.append(job_range.job.measure(own.block))
             return batch, parts
 
-        pending: deque[Future[tuple[list[_Span], list[Any]]]] = deque()
+        pending: deque[Future[tuple[list[_JobRange], list[Any]]]] = deque()
         with ExitStack() as readers, ThreadPoolExecutor(thread_count, "scan") as pool:
             try:
                 for batch in batches:
@@ -169,16 +169,16 @@ class Scan:
                 pool.shutdown(cancel_futures=True)
 
 
-def _batches(jobs: Iterable[Job[Any]], block_elements: int) -> Iterator[list[_Span]]:
-    """Enough work for one hand-over between threads. An empty tensor has one empty block."""
-    batch: list[_Span] = []
+def _batches(jobs: Iterable[Job[Any]], block_elements: int) -> Iterator[list[_JobRange]]:
+    """Blocks, grouped into tasks for the threads. An empty tensor has one empty block."""
+    batch: list[_JobRange] = []
     size = 0
     for job in jobs:
         tensors = job.tensors
         numel, width = tensors[0].numel if tensors else 0, sum(tensor.dtype.size for tensor in tensors)
         for start in range(0, max(numel, 1), block_elements):
             stop = min(numel, start + block_elements)
-            batch.append(_Span(job, start, stop, (stop - start) * width, stop == numel))
+            batch.append(_JobRange(job, start, stop, (stop - start) * width, stop == numel))
             size += batch[-1].size
             if size >= _BATCH_BYTES or len(batch) == _BATCH_BLOCKS:
                 yield batch

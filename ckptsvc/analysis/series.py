@@ -1,7 +1,8 @@
-"""Following tensors across the steps of a run, to find where a finite spike began."""
+"""Following tensors across the steps of a run, to find the step at which values jumped."""
 
 from __future__ import annotations
 
+import copy
 import math
 import re
 import statistics
@@ -14,14 +15,14 @@ from typing import Literal, NamedTuple
 
 from ..catalog import WEIGHT
 from ..errors import CkptsvcError, NotFound, UsageError
-from ..wording import some
+from ..wording import option, some
 from .arithmetic import finite
 from .rows import Rows
-from .runs import GONE, RunStep
+from .runs import STEP_CHANGED, RunStep
 from .stats import Stats, TensorStats
 
 _BASELINE_STEPS = 3
-_POINT = struct.Struct("qddqqd")  # for None, NaN or -1
+_POINT = struct.Struct("qddqqd")  # a Point, with NaN or -1 in place of None
 _NOT_IN_THIS_STEP = ("parameter_not_found", "state_not_found")
 
 
@@ -52,14 +53,14 @@ class Jump:
     before: float
     after: float
     factor: float | None  # None for values that stopped being finite
-    peak_rank: int | None  # the one that holds the largest finite magnitude after the jump
+    peak_rank: int | None  # the rank that holds the largest finite magnitude after the jump
 
 
 @dataclass(frozen=True)
 class SkippedStep:
     path: str
     step: int | None
-    code: str  # checkpoint_changed, for a step that the trainer deleted or rewrote meanwhile
+    code: str  # an error code: checkpoint_changed if the trainer deleted or rewrote the step
     message: str
 
 
@@ -75,7 +76,7 @@ class Series:
 
 
 class StepRange(NamedTuple):
-    """Both ends count, and either may be open."""
+    """Both ends are included. None means no limit."""
 
     first: int | None = None
     last: int | None = None
@@ -84,10 +85,13 @@ class StepRange(NamedTuple):
     def parse(cls, text: str) -> StepRange:
         match = re.fullmatch(r"([0-9]{0,18}):([0-9]{0,18})", str(text).strip())
         if match is None or (match[1] and match[2] and int(match[1]) > int(match[2])):
-            raise UsageError(f"--steps takes FIRST:LAST, such as 100:500, or 100: or : for open ends, not {text!r}.")
+            raise UsageError(
+                f"{option('steps')} takes FIRST:LAST, such as 100:500, or 100: or : for open ends, not {text!r}.",
+                option="steps",
+            )
         return cls(*(int(end) if end else None for end in match.groups()))
 
-    def holds(self, number: int) -> bool:
+    def includes(self, number: int) -> bool:
         return (self.first is None or self.first <= number) and (self.last is None or number <= self.last)
 
 
@@ -96,7 +100,7 @@ def follow(
 ) -> Series:
     """`steps` come oldest first. One step's statistics are in memory at a time."""
     if not factor > 1:
-        raise UsageError(f"--jump takes a factor above 1, not {factor:g}.")
+        raise UsageError(f"{option('jump')} takes a factor above 1, not {factor:g}.", option="jump")
     numbers: list[int] = []
     skipped: list[SkippedStep] = []
     corrupt: list[str] = []
@@ -107,20 +111,22 @@ def follow(
         try:
             stats = measure(step)
         except CkptsvcError as error:
-            code, message = ("checkpoint_changed", GONE) if step.has_gone(error) else (error.code, str(error))
+            code, message = (
+                ("checkpoint_changed", STEP_CHANGED) if step.changed_during(error) else (error.code, str(error))
+            )
             skipped.append(SkippedStep(step.step.path, number, code, message))
-            errors.append(type(error)(str(error), error.code))  # without the traceback, which holds the step
+            errors.append(copy.copy(error))  # without the traceback, which would keep the catalog alive
             continue
         numbers.append(number)
         corrupt += stats.corrupt
         warnings |= dict.fromkeys(stats.warnings)
         for row in stats.tensors:
             points.setdefault((sys.intern(row.name), sys.intern(row.state)), bytearray()).extend(_pack(number, row))
-        del stats  # before the next step's are made
+        del stats  # free them before the next step is measured
     if not numbers:
         raise next((error for error in errors if error.code in _NOT_IN_THIS_STEP), errors[-1])
     tracks = Rows(list(points), partial(_unpack, points))
-    jumps = sorted((jump for track in tracks for jump in _jumps(track, factor)), key=_gravity)
+    jumps = sorted((jump for track in tracks for jump in _jumps(track, factor)), key=_report_order)
     return Series(path, numbers, jumps, tracks, skipped, corrupt, list(warnings))
 
 
@@ -130,11 +136,11 @@ def _within(
     for step in steps:
         if step.number is None:
             skipped.append(SkippedStep(step.step.path, None, "step_unknown", "Its step number is not known."))
-    chosen = [(step, step.number) for step in steps if step.number is not None and wanted.holds(step.number)]
+    chosen = [(step, step.number) for step in steps if step.number is not None and wanted.includes(step.number)]
     if not chosen:
         numbers = some((step.number for step in steps if step.number is not None), 12)
-        cure = f"The steps there are: {numbers}." if numbers else "None of its steps has a known number."
-        raise NotFound(f"{path} holds no numbered step in that range. {cure}", "step_not_found")
+        advice = f"The steps there are: {numbers}." if numbers else "None of its steps has a known number."
+        raise NotFound(f"{path} holds no numbered step in that range. {advice}", "step_not_found")
     return chosen
 
 
@@ -148,8 +154,8 @@ def _unpack(points: Mapping[tuple[str, str], bytearray], key: tuple[str, str]) -
     return Track(
         *key,
         [
-            Point(step, finite(norm), finite(peak), None if rank < 0 else rank, odd, finite(update))
-            for step, norm, peak, rank, odd, update in _POINT.iter_unpack(points[key])
+            Point(step, finite(norm), finite(peak), None if rank < 0 else rank, non_finite, finite(update))
+            for step, norm, peak, rank, non_finite, update in _POINT.iter_unpack(points[key])
         ],
     )
 
@@ -169,20 +175,20 @@ def _jumps(track: Track, factor: float) -> Iterator[Jump]:
             history, after = [value for p in earlier if (value := getattr(p, figure))], getattr(now, figure)
             if after is None or not getattr(before, figure):  # growth from zero has no factor
                 continue
-            # Against the recent median too, so that the return from a dip or a spike is not another jump.
+            # Compare with the recent median too, so that recovering from a dip or a spike is not another jump.
             changes = after / history[-1], after / statistics.median_low(history)
-            # Moments shrink whenever gradients do, so only their loss is news.
+            # Moments shrink whenever gradients do, so a fall in a moment counts only if it reaches zero.
             fell = after == 0 or (track.state == WEIGHT and max(changes) <= 1 / factor)
             if min(changes) >= factor or fell:
                 change = min(changes[0], 1e300)
                 found.append(Jump(*about, figure, before.step, now.step, history[-1], after, change, now.peak_rank))
         if found:
-            yield max(found, key=lambda jump: _size(jump.factor))
+            yield max(found, key=lambda jump: _magnitude(jump.factor))
 
 
-def _gravity(jump: Jump) -> tuple[int, bool, bool, float]:
-    return jump.step, jump.factor is not None, jump.state != WEIGHT, -_size(jump.factor)
+def _report_order(jump: Jump) -> tuple[int, bool, bool, float]:
+    return jump.step, jump.factor is not None, jump.state != WEIGHT, -_magnitude(jump.factor)
 
 
-def _size(factor: float | None) -> float:
+def _magnitude(factor: float | None) -> float:
     return max(factor, 1 / factor) if factor else float("inf")

@@ -18,18 +18,18 @@ from ..storage import Store
 from .adam import FIRST_MOMENT, AdamUpdate
 from .arithmetic import finite, ratio
 from .histogram import Histogram
-from .moments import Moments
-from .outliers import Peers
+from .outliers import OutlierScores
 from .rows import Rows
 from .scan import Block, Progress, Scan
 from .selection import Selection
+from .summary import ValueSummary
 
-_Part = tuple[list[Moments], float]  # for each tensor, and the update's sum of squares
+_Part = tuple[list[ValueSummary], float]  # one summary for each tensor of a job, and the Adam update's sum of squares
 
 
 @dataclass(slots=True)
 class TensorStats:
-    """The figures are those of the finite values, and None where there are none. `std` divides by their count."""
+    """The statistics describe the finite values, and are None if there are none. `std` divides by their count."""
 
     name: str
     state: str
@@ -47,8 +47,8 @@ class TensorStats:
     peak: float | None = None  # the largest magnitude
     peak_index: int | None = None
     peak_rank: int | None = None
-    outlier: float | None = None  # how far `peak` stands above its peers', in standard deviations
-    update_ratio: float | None = None  # of a weight under Adam: the norm of its next update, over its own
+    outlier: float | None = None  # how far `peak` is above that of similar tensors, in standard deviations
+    update_ratio: float | None = None  # for a weight trained with Adam: norm(update) / norm(weight)
     histogram: Histogram | None = None
 
 
@@ -58,7 +58,7 @@ class Stats:
     chosen: str
     step: int | None
     tensors: Sequence[TensorStats]
-    corrupt: list[str]  # the checksums that failed: figures from those bytes are not what the trainer saved
+    corrupt: list[str]  # a message for each failed checksum. Statistics of those bytes are not reliable
     warnings: list[str]
 
 
@@ -67,13 +67,13 @@ def measure(store: Store, source: Source, selection: Selection, progress: Progre
     catalog = source.catalog
     selection.check(catalog)
     chosen = selection.parameters(catalog).items()
-    scan, peers, packed = Scan(store, catalog.checksums, progress), Peers(), []
+    scan, outliers, packed = Scan(store, catalog.checksums, progress), OutlierScores(), []
     for job, part in scan.run(lambda: chain.from_iterable(_jobs(catalog, *named, selection) for named in chosen)):
-        for row in job.rows(part):
-            peers.add(row)
+        for row, tensor in zip(job.rows(part), job.tensors, strict=True):
+            outliers.add(row.name, row.state, tensor, row.peak)
             packed.append(_pack(row))
     corrupt = [f"{mismatch}." for mismatch in scan.finish(UnreadBytes.SKIP if selection.narrows else UnreadBytes.READ)]
-    return report(source, selection, Rows(range(len(packed)), partial(_unpack, packed, peers.scores())), corrupt)
+    return report(source, selection, Rows(range(len(packed)), partial(_unpack, packed, outliers.scores())), corrupt)
 
 
 def report(source: Source, selection: Selection, rows: Sequence[TensorStats], corrupt: list[str]) -> Stats:
@@ -86,29 +86,31 @@ def report(source: Source, selection: Selection, rows: Sequence[TensorStats], co
     return Stats(catalog.path, source.chosen, catalog.training.step, rows, corrupt, warnings)
 
 
-_all_but_histogram = attrgetter(*(field.name for field in fields(TensorStats)[:-1]))
+_fields_before_histogram = attrgetter(*(field.name for field in fields(TensorStats)[:-1]))
 
 
 def _pack(row: TensorStats) -> bytes:
     if (histogram := row.histogram) is None:
-        return marshal.dumps((_all_but_histogram(row), None))
-    tallest = max(histogram.counts)
+        return marshal.dumps((_fields_before_histogram(row), None))
+    highest = max(histogram.counts)
     counts = array(
-        "B" if tallest < 2**8 else "H" if tallest < 2**16 else "I" if tallest < 2**32 else "Q", histogram.counts
+        "B" if highest < 2**8 else "H" if highest < 2**16 else "I" if highest < 2**32 else "Q", histogram.counts
     )
-    return marshal.dumps((_all_but_histogram(row), (histogram.start, histogram.width, counts.typecode, bytes(counts))))
+    return marshal.dumps(
+        (_fields_before_histogram(row), (histogram.start, histogram.width, counts.typecode, bytes(counts)))
+    )
 
 
 def _unpack(packed: Sequence[bytes], scores: Sequence[float], at: int) -> TensorStats:
-    figures, bins = marshal.loads(packed[at])
-    row = TensorStats(*figures)
+    values, bins = marshal.loads(packed[at])
+    row = TensorStats(*values)
     row.outlier = finite(scores[at])
     row.histogram = bins and Histogram(bins[0], bins[1], array(*bins[2:]).tolist())
     return row
 
 
 def _jobs(catalog: Catalog, name: str, parameter: Parameter, selection: Selection) -> Iterator[_Job]:
-    """Adam's update needs the same elements of three tensors at once. Any other is read by itself."""
+    """Adam's update needs the same elements of three tensors at once. Other tensors get a job each."""
     tensors = selection.tensors(parameter)
     update = AdamUpdate.of(catalog, parameter)
     if update and tensors.keys() >= {WEIGHT, FIRST_MOMENT, update.second_moment}:
@@ -126,39 +128,39 @@ class _Job:
 
     def measure(self, block: Block) -> _Part:
         kept = {FIRST_MOMENT: "first", self.update.second_moment: "second"} if self.update else {}
-        values, moments = {}, []
+        values, summaries = {}, []
         for state, tensor in zip(self.states, self.tensors, strict=True):
             values[state] = block.read(tensor, kept.get(state, "values"))
-            moments.append(Moments.of(values[state], block))
+            summaries.append(ValueSummary.of(values[state], block))
         if self.update is None:
-            return moments, 0.0
-        return moments, self.update.squares(values[FIRST_MOMENT], values[self.update.second_moment], block)
+            return summaries, 0.0
+        return summaries, self.update.squares(values[FIRST_MOMENT], values[self.update.second_moment], block)
 
     def merge(self, earlier: _Part, later: _Part) -> _Part:
-        return list(map(Moments.followed_by, earlier[0], later[0])), earlier[1] + later[1]
+        return list(map(ValueSummary.merged, earlier[0], later[0])), earlier[1] + later[1]
 
     def rows(self, part: _Part) -> Iterator[TensorStats]:
-        for state, tensor, moments in zip(self.states, self.tensors, part[0], strict=True):
-            row = _row(self.name, state, tensor, moments)
-            if state == WEIGHT and self.update and moments.finite == tensor.numel:
-                row.update_ratio = ratio(self.update.scale * math.sqrt(part[1]), moments.norm)
+        for state, tensor, summary in zip(self.states, self.tensors, part[0], strict=True):
+            row = _row(self.name, state, tensor, summary)
+            if state == WEIGHT and self.update and summary.finite == tensor.numel:
+                row.update_ratio = ratio(self.update.scale * math.sqrt(part[1]), summary.norm)
             yield row
 
 
-def _row(name: str, state: str, tensor: Tensor, moments: Moments) -> TensorStats:
-    about = (name, state, list(tensor.shape), tensor.dtype.full_name, tensor.numel, moments.nans, moments.infinities)
-    if moments.bins is None:
+def _row(name: str, state: str, tensor: Tensor, summary: ValueSummary) -> TensorStats:
+    about = (name, state, list(tensor.shape), tensor.dtype.full_name, tensor.numel, summary.nans, summary.infinities)
+    if summary.bins is None:
         return TensorStats(*about, zero_share=0.0 if tensor.numel else None)
     return TensorStats(
         *about,
-        zero_share=moments.zeros / tensor.numel,
-        min=moments.low,
-        max=moments.high,
-        mean=finite(moments.mean),
-        std=finite(moments.std),
-        norm=finite(moments.norm),
-        peak=moments.peak,
-        peak_index=moments.peak_index,
-        peak_rank=tensor.locate(moments.peak_index)[0].rank,
-        histogram=moments.bins.histogram(),
+        zero_share=summary.zeros / tensor.numel,
+        min=summary.low,
+        max=summary.high,
+        mean=finite(summary.mean),
+        std=finite(summary.std),
+        norm=finite(summary.norm),
+        peak=summary.peak,
+        peak_index=summary.peak_index,
+        peak_rank=tensor.locate(summary.peak_index)[0].rank,
+        histogram=summary.bins.histogram(),
     )

@@ -10,17 +10,15 @@ from ..errors import DamagedCheckpoint
 from ..formats import Source, UnusedData, format_of, placeholder_files
 from ..storage import File, Store
 from ..wording import counted, some
-from .checks import ValueCheck
-from .findings import WORKING_COPY, Finding, Verification, verdict_of
-from .refusals import findings_of
+from .findings import WORKING_COPY, Finding, Verification, findings_of, verdict_of
 from .scan import Mismatch, Progress, Scan
-from .value_findings import ValueFindings
+from .value_checks import ValueCheck, ValueFindings
 
-_CURE = "Copy it again from where it was saved, or use another step."
+_ADVICE = "Copy it again from where it was saved, or use another step."
 
 
 def verify_source(store: Store, source: Source, progress: Progress | None = None) -> Verification:
-    """Raises if a file changes meanwhile, which says nothing about its soundness."""
+    """Damage is returned as findings. Raises only if a file changes while it is read, or cannot be accessed."""
     catalog = source.catalog
     covered = _checksums_of_tensors(catalog)
     scan, values = Scan(store, covered, progress), ValueFindings()
@@ -38,7 +36,7 @@ def verify_source(store: Store, source: Source, progress: Progress | None = None
         if error.code == "checkpoint_changed":
             raise
         findings += findings_of(error, [catalog.path])
-    findings += [*values.all(), *_odd_scalars(catalog), *_warnings(store, source)]
+    findings += [*values.all(), *_non_finite_scalars(catalog), *_warnings(store, source)]
     return Verification(
         path=catalog.path,
         chosen=source.chosen,
@@ -58,7 +56,7 @@ def _check_unused(
     findings: list[Finding],
     values: ValueFindings,
 ) -> int:
-    """Returns the bytes that it checked."""
+    """Add the findings for data that is not in the catalog. Returns the number of bytes checked."""
     checked = 0
     for found in unused:
         if isinstance(found, DamagedCheckpoint):
@@ -66,17 +64,18 @@ def _check_unused(
             continue
         scan = Scan(store, {found.file: found.checksums})
         checks = [
-            ValueCheck(Parameter("", "unknown", t), keys[-1] if keys else "", t, (), None) for keys, t in found.floats
+            ValueCheck(Parameter("", "unknown", tensor), keys[-1] if keys else "", tensor, (), None)
+            for keys, tensor, _ in found.floats
         ]
-        for (_, tallies), (keys, _) in zip(scan.run(checks.__iter__), found.floats, strict=True):
-            values.add_unnamed(keys, tallies)
+        for (_, tallies), unused_tensor in zip(scan.run(checks.__iter__), found.floats, strict=True):
+            values.add_unused(unused_tensor, tallies)
         findings += (_checksum_finding(mismatch, [], []) for mismatch in scan.finish_all())
         checked += scan.verifier.checked_bytes
     return checked
 
 
 def _checksum_findings(catalog: Catalog, mismatches: Sequence[Mismatch]) -> Iterator[Finding]:
-    """A checksum cannot tell which of its bytes is wrong, so each finding names all that lies under it."""
+    """A checksum cannot tell which byte is wrong, so each finding names every tensor in its extent."""
     under: dict[tuple[File, Extent], tuple[list[str], list[str]]] = {(m.file, m.extent): ([], []) for m in mismatches}
     files = {mismatch.file for mismatch in mismatches}
     for name, state, tensor in _stored_tensors(catalog) if mismatches else ():
@@ -90,11 +89,11 @@ def _checksum_findings(catalog: Catalog, mismatches: Sequence[Mismatch]) -> Iter
 
 
 def _checksum_finding(mismatch: Mismatch, names: list[str], states: list[str]) -> Finding:
-    holds = f"They belong to {some(names, 4)} ({some(states)})" if names else "No export takes them, but a resume may"
+    holds = f"They belong to {some(names, 4)} ({some(states)})" if names else "No export uses them, but a resume may"
     return Finding(
         "fault",
         "checksum_mismatch",
-        f"{mismatch}. {holds}. {_CURE}",
+        f"{mismatch}. {holds}. {_ADVICE}",
         parameter=names[0] if len(names) == 1 else None,
         state=states[0] if len(states) == 1 else None,
         rank=mismatch.file.rank,
@@ -104,10 +103,15 @@ def _checksum_finding(mismatch: Mismatch, names: list[str], states: list[str]) -
 
 
 def _checksums_of_tensors(catalog: Catalog) -> Mapping[File, Checksums]:
-    """Where optimizer state is matched to names by its values, a NaN can leave it with a checksum and no name."""
+    """The catalog's checksums, without those that the format should check as unused data.
+
+    Stage 0 state is matched to names by its values, so state with a NaN can have a checksum but no name.
+    """
     if catalog.training.stage != 0 and not catalog.optimizer_problem:
         return catalog.checksums
-    reached: dict[File, set[Extent]] = {file: set() for file in catalog.checksums if file.name.endswith(".pt")}
+    reached: dict[File, set[Extent]] = {
+        file: set() for file in catalog.checksums if format_of(catalog).may_hold_unused_data(file)
+    }
     for _, _, tensor in _stored_tensors(catalog):
         for file, extent in _extents_under(catalog, tensor, reached):
             reached[file].add(extent)
@@ -133,8 +137,8 @@ def _stored_tensors(catalog: Catalog) -> Iterator[tuple[str, str, Tensor]]:
             yield parameter.name, WORKING_COPY, parameter.working_copy
 
 
-def _odd_scalars(catalog: Catalog) -> Iterator[Finding]:
-    """A catalog holds plain JSON, in which a float that is not finite is its name."""
+def _non_finite_scalars(catalog: Catalog) -> Iterator[Finding]:
+    """The catalog holds JSON values, so a non-finite float is the string "nan", "inf" or "-inf"."""
     for parameter in catalog.stored:
         for state, value in parameter.scalars.items():
             if (text := str(value)) in ("nan", "inf", "-inf"):
@@ -153,7 +157,5 @@ def _warnings(store: Store, source: Source) -> Iterator[Finding]:
         yield Finding("warning", "optimizer_unavailable", message)
     for file, names in placeholder_files(store, source.catalog, source.asset_dirs):
         empty = f"{counted(len(names), 'tensor')} with no values: {some(names, 3)}" if names else "no tensors"
-        message = (
-            f"{file} is hollow: it has {empty}. The real weights are in the shards, and `ckptsvc convert` joins them."
-        )
+        message = f"{file} is an empty placeholder: it has {empty}. The real weights are in the shards: convert those."
         yield Finding("warning", "hollow_file", message, count=len(names), file=file.name)

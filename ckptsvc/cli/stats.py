@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from .. import inspection
-from ..analysis.outliers import ORDERS
+from ..analysis.ranking import ORDERS
 from ..analysis.rows import headed, sorted_rows
 from ..errors import UsageError
 from ..wording import counted

@@ -42,12 +42,18 @@ class Extras:
     checksums: Mapping[File, Checksums] = field(default_factory=dict)  # for the tensors in these trees
 
 
+class UnusedTensor(NamedTuple):
+    keys: tuple[str, ...]  # its path in the saved dicts
+    tensor: Tensor
+    is_optimizer_state: bool
+
+
 class UnusedData(NamedTuple):
     """Bytes of a file that no tensor of the catalog uses, but that the trainer loads when it resumes."""
 
     file: File
     checksums: Checksums
-    floats: list[tuple[tuple[str, ...], Tensor]]  # the float tensors among them, each with the keys that lead to it
+    floats: list[UnusedTensor]  # the float tensors among them
 
 
 class Format(ABC):
@@ -95,6 +101,10 @@ class Format(ABC):
     def find_damage(self, store: Store, path: str, on_one_node: bool) -> Iterator[DamagedCheckpoint]:
         """Check each file by itself, for a step that does not open: `read` stops at the first error."""
         return iter(())
+
+    def may_hold_unused_data(self, file: File) -> bool:
+        """Whether `unused_data` looks into this file of a catalog."""
+        return False
 
     def unused_data(
         self, store: Store, catalog: Catalog, checked: Mapping[File, Checksums]

@@ -11,7 +11,7 @@ from ..analysis.diff import Diff, compare
 from ..analysis.distance import Tolerance
 from ..analysis.findings import RunVerification, Verification
 from ..analysis.heatmap import HeatMap, heat_map
-from ..analysis.outliers import Order
+from ..analysis.ranking import Order
 from ..analysis.runs import RunStep, verify_step, verify_steps
 from ..analysis.selection import Selection
 from ..analysis.series import StepRange, follow

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 from weakref import WeakValueDictionary
 
-from ..analysis.content import holds_recorded_content, recorded_content
+from ..analysis.content import content_hash, matches_checksums
 from ..analysis.diff import Diff
 from ..analysis.heatmap import HeatMap
-from ..analysis.outliers import ranked
+from ..analysis.ranking import ranked
 from ..analysis.selection import Selection
 from ..analysis.series import Series
 from ..analysis.stats import Stats, TensorStats, measure, report
@@ -60,9 +60,9 @@ class ByContent:
 
     def measure(self, source: Source, selection: Selection) -> Measured:
         # The proof reads the whole step, which would cost more than measuring a part of it.
-        content = None if selection.narrows else recorded_content(source.catalog)
+        content = None if selection.narrows else content_hash(source.catalog)
         twin = self._sound.get(content) if content else None
-        if twin and holds_recorded_content(self._store, source.catalog):
+        if twin and matches_checksums(self._store, source.catalog):
             measured = Measured(report(source, selection, twin.stats.tensors, []))
         else:
             measured = Measured(measure(self._store, source, selection))

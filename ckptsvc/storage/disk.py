@@ -122,7 +122,9 @@ def _state(path: str, levels: int) -> object:
 
 def _unreadable(file: File | str, error: OSError) -> CkptsvcError:
     if error.errno in (errno.EACCES, errno.EPERM):
-        return AccessDenied(f"{file} cannot be read: permission denied. Give this user read access to it.")
+        path, rank = (file, None) if isinstance(file, str) else (file.path, file.rank)
+        message = f"{file} cannot be read: permission denied. Give this user read access to it."
+        return AccessDenied(message, file=path, rank=rank)
     if error.errno in (errno.EMFILE, errno.ENFILE):
         return CkptsvcError(f"{file} cannot be opened: {error.strerror}. Raise `ulimit -n`.", "too_many_open_files")
     return damaged(file, f"cannot be read: {error.strerror}", "read_failed")

@@ -154,7 +154,10 @@ class Reader:
         start = self.read(file, 0, min(max(size, len(_LFS_POINTER)), file.size))
         if start.startswith(_LFS_POINTER):
             raise DamagedCheckpoint(
-                f"{file} is a Git LFS pointer, not the data. Run `git lfs pull` in its repository.", "lfs_pointer"
+                f"{file} is a Git LFS pointer, not the data. Run `git lfs pull` in its repository.",
+                "lfs_pointer",
+                file=file.path,
+                rank=file.rank,
             )
         return start[:size]
 

@@ -13,7 +13,7 @@ from .synthetic import rewrite, write_run
 READABLE = sorted({path.name for path in (FIXTURES / "checkpoints").iterdir()} - {"ds0.4-z2"})
 
 
-def write_sound_run(folder, *layout, step=3, **options):
+def write_intact_run(folder, *layout, step=3, **options):
     """`write_run`, but with second moments that are not negative."""
 
     def mend(saved):

@@ -34,6 +34,9 @@ class DeepSpeed(Format):
 
         return find_damage(store, store.listing(path), on_one_node)
 
+    def may_hold_unused_data(self, file: File) -> bool:
+        return file.name.endswith(".pt")
+
     def unused_data(
         self, store: Store, catalog: Catalog, checked: Mapping[File, Checksums]
     ) -> Iterator[UnusedData | DamagedCheckpoint]:

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ... import limits
-from ...catalog import Catalog, Checksums, Extent, Tensor
+from ...catalog import Catalog, Checksums, Extent
 from ...errors import CkptsvcError, DamagedCheckpoint
 from ...storage import File, Listing, Reader, Store, damaged
 from ...storage.files import changed
-from ..base import UnusedData
+from ..base import UnusedData, UnusedTensor
 from ..torchfile import StoredTensor, TorchFiles, zipdir
 from .names import is_shard_name, rank_in
 
@@ -79,7 +79,7 @@ def _unlisted(file: File, reader: Reader, listed: Checksums) -> Iterator[tuple[E
             yield Extent(start, start + member.size, member.crc), b"/data/" in member.name and member.size > 8
 
 
-def _floats(opener: TorchFiles, file: File, unlisted: Checksums) -> list[tuple[tuple[str, ...], Tensor]]:
+def _floats(opener: TorchFiles, file: File, unlisted: Checksums) -> list[UnusedTensor]:
     source = opener.open(file)
     found = []
     room = 2 * file.size  # views can repeat a storage without end
@@ -89,7 +89,7 @@ def _floats(opener: TorchFiles, file: File, unlisted: Checksums) -> list[tuple[t
             tensor = source.tensor(stored)
             offset = tensor.locate(0)[1]
             if next(unlisted.touching(offset, offset + 1), None) is not None:
-                found.append((keys, tensor))
+                found.append(UnusedTensor(keys, tensor, "optimizer" in "".join(keys[:1]) or "optim" in file.name))
                 room -= size
     return found
 

@@ -151,7 +151,9 @@ def _entry(name: str, fields: Any, file: File) -> tuple[int, Entry]:
             limits.check_shape(file, shape)
             if dtype not in DType.__members__:
                 raise Unsupported(
-                    f"{file} holds {name} as {dtype}, a type that ckptsvc does not read. Use a wider one."
+                    f"{file} holds {name} as {dtype}, a type that ckptsvc does not read. Use a wider one.",
+                    file=file.path,
+                    rank=file.rank,
                 )
             entry = Entry(name, DType[dtype], tuple(shape))
             if stop - start == entry.size:

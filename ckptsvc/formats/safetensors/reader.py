@@ -34,7 +34,9 @@ class _FileSet:
         if _DCP_PIECES_KEY in header.metadata and _DCP_RANK_FILE.match(file.name):
             raise Unsupported(
                 f"{file} holds one rank's pieces of tensors, as PyTorch's HuggingFaceStorageWriter saves them. Join "
-                "them with its `consolidate_safetensors_files`, and give the folder that this writes."
+                "them with its `consolidate_safetensors_files`, and give the folder that this writes.",
+                file=file.path,
+                rank=file.rank,
             )
         if repeated := sorted(header.tensors.keys() & self.tensors.keys()):
             raise damaged(file, f"repeats {some(repeated, 3)} from another shard", "shard_mismatch")

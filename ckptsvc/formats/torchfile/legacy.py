@@ -40,7 +40,11 @@ def read_legacy(file: File, reader: Reader, verbatim: bool) -> tuple[Any, dict[s
 
 
 def big_endian(file: File) -> Unsupported:
-    return Unsupported(f"{file} was written on a big-endian machine. Load it and save it on a little-endian one.")
+    return Unsupported(
+        f"{file} was written on a big-endian machine. Load it and save it on a little-endian one.",
+        file=file.path,
+        rank=file.rank,
+    )
 
 
 def _read_pickles(file: File, reader: Reader, table: Builders) -> tuple[list[Any], int]:

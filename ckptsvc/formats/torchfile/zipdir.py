@@ -122,7 +122,9 @@ class ZipDirectory:
             if method:
                 raise Unsupported(
                     f"{self._file} is a compressed zip, which torch.save never writes. Use the original file, or pack "
-                    "it again without compression (`zip -0`)."
+                    "it again without compression (`zip -0`).",
+                    file=self._file.path,
+                    rank=self._file.rank,
                 )
             if size != packed:
                 raise struct.error

@@ -4,13 +4,13 @@ import math
 
 import ckptsvc
 from tests.support.buckets import s3_server
-from tests.support.planting import change_masters, write_sound_run
+from tests.support.planting import change_masters, write_intact_run
 from tests.support.processes import serving
 
 
 def test_a_run_in_a_bucket(tmp_path, monkeypatch):
     for step in (1, 2):
-        write_sound_run(tmp_path, [{"a": (40, 50), "b": (7,)}], 2, 3, step=step)
+        write_intact_run(tmp_path, [{"a": (40, 50), "b": (7,)}], 2, 3, step=step)
     shard = change_masters(tmp_path, 2, 1, lambda flat: flat[0].fill_(math.nan))
     with s3_server() as s3:
         for name, value in s3.env.items():

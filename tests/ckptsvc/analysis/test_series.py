@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 import ckptsvc
-from tests.support.planting import change_masters, write_sound_run
+from tests.support.planting import change_masters, write_intact_run
 
 SHAPES = [{"a": (40, 50), "b": (40, 50)}]
 STEPS = [5, 10, 20, 30, 40]
@@ -15,7 +15,7 @@ STEPS = [5, 10, 20, 30, 40]
 
 @pytest.fixture
 def truths(tmp_path):
-    return {step: write_sound_run(tmp_path, SHAPES, 2, 3, step=step, seed=step) for step in STEPS}
+    return {step: write_intact_run(tmp_path, SHAPES, 2, 3, step=step, seed=step) for step in STEPS}
 
 
 def set_master(run, step, rank, index, value):

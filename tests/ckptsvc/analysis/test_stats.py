@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 
 import ckptsvc
 from tests.support.cases import Case
-from tests.support.planting import READABLE, plant_in_shard, rank_of, write_sound_run
+from tests.support.planting import READABLE, plant_in_shard, rank_of, write_intact_run
 from tests.support.processes import bytes_read
 from tests.support.synthetic import write_run
 
@@ -56,9 +56,7 @@ def test_every_tensor_of_every_fixture(name):
         assert_describes(rows[key], truth[key])
 
 
-@pytest.mark.parametrize("sorts_quickly", [False, True])
-def test_values_that_defeat_a_careless_sum(sorts_quickly, tmp_path, monkeypatch):
-    monkeypatch.setattr("ckptsvc.analysis.counting._SORTS_QUICKLY", sorts_quickly)  # as on another processor
+def test_values_that_lose_precision_in_a_naive_sum(tmp_path):
     noise = torch.randn(700_001, generator=torch.Generator().manual_seed(0))
     holes = noise.clone()
     holes[:550_000], holes[600_000], holes[600_001] = math.nan, math.inf, -math.inf
@@ -105,7 +103,7 @@ def test_rows_are_packed_and_act_as_a_list(tmp_path):
     before = sys.getallocatedblocks()
     rows = ckptsvc.stats(checkpoint, sort="norm").tensors
     gc.collect()
-    assert sys.getallocatedblocks() - before < 2 * len(rows)  # as objects, a row is some twenty
+    assert sys.getallocatedblocks() - before < 2 * len(rows)  # a row would be about twenty as an object
     assert [row.name for row in (rows[0], *rows[1:3], rows[-1])] == [f"layers.{n}.w" for n in (1999, 1998, 1997, 0)]
     assert rows == list(rows) == pickle.loads(pickle.dumps(rows)) != rows[1:]
 
@@ -148,7 +146,7 @@ def test_what_blew_up_comes_first_with_its_rank(copy_of, cli):
 
 
 def test_filters_apply_before_anything_is_read(tmp_path):
-    write_sound_run(tmp_path, [{"wanted[0]": (100, 1000), "wanted0": (9,), "other": (900, 1000)}], 2, 2)
+    write_intact_run(tmp_path, [{"wanted[0]": (100, 1000), "wanted0": (9,), "other": (900, 1000)}], 2, 2)
     checkpoint = ckptsvc.open(tmp_path)
     ckptsvc.stats(checkpoint, include="wanted0")  # imports read files too
     before = bytes_read()
@@ -183,7 +181,7 @@ def test_figures_from_corrupt_bytes_say_so(copy_of, cli):
         (["--steps", ":", "--include", "x"], 1, "must match the whole name"),
     ],
 )
-def test_bad_requests_name_the_cure(options, status, cure, cli):
+def test_bad_requests_say_what_to_do(options, status, cure, cli):
     outcome = cli("stats", Case.named("z2-aligned").run, *options)
     assert (outcome.status, outcome.stdout) == (status, "")
     assert cure in outcome.stderr

@@ -1,4 +1,4 @@
-"""Faults planted in real checkpoints are found and located, and sound ones raise no alarm."""
+"""Damage planted in real checkpoints is found and located, and intact checkpoints give no findings."""
 
 import json
 import math
@@ -17,7 +17,7 @@ from tests.support.planting import (
     plant,
     plant_in_shard,
     rank_of,
-    write_sound_run,
+    write_intact_run,
 )
 from tests.support.synthetic import rewrite
 
@@ -32,11 +32,11 @@ def faults(result):
 
 def write_steps(folder, steps):
     for step in steps:
-        write_sound_run(folder, [{"a": (5, 3)}], 2, 3, step=step)
+        write_intact_run(folder, [{"a": (5, 3)}], 2, 3, step=step)
 
 
 @pytest.mark.parametrize("name", READABLE)
-def test_sound_checkpoints_raise_no_alarm(name):
+def test_intact_checkpoints_pass(name):
     case = Case.named(name)
     result = ckptsvc.verify(case.run)
     assert (result.verdict, result.step) == ("intact", 3)
@@ -74,7 +74,7 @@ def test_each_planted_value_is_located(name, parameter, copy_of):
 
 
 def test_counts_are_by_rank_and_add_up_over_blocks(tmp_path):
-    write_sound_run(tmp_path, [{"big": (1200, 1000)}], 2, 3)
+    write_intact_run(tmp_path, [{"big": (1200, 1000)}], 2, 3)
     for rank, places in enumerate([[7, 300_000, 599_999], [570_000]]):
 
         def change(saved, places=places):
@@ -89,7 +89,7 @@ def test_counts_are_by_rank_and_add_up_over_blocks(tmp_path):
 
 
 @pytest.mark.parametrize(("name", "factor"), [("z2-aligned", 1.01), ("z2-fp16", 1.002), ("z2-sgd", 1.000001)])
-def test_a_master_that_strays_from_the_models_copy(name, factor, copy_of):
+def test_a_master_that_differs_from_the_models_copy(name, factor, copy_of):
     case = copy_of(name)
     path = plant_in_shard(case, UP, 200, case.truth[UP].flatten()[200] * factor)
     assert faults(ckptsvc.verify(case.run)) == [("copy_mismatch", UP, "weight", 1, 200, rank_of(path), path.name)]
@@ -109,20 +109,20 @@ def test_replicas_that_disagree(copy_of):
     assert faults(ckptsvc.verify(case.run)) == [expected]
 
 
-def test_a_nan_in_a_replica_is_called_one(copy_of):
+def test_a_nan_in_a_replica_is_reported_as_nan(copy_of):
     case = copy_of("autotp-z2")
     path = plant(case.step.glob("*mp_rank_01_optim_states.pt"), case.truth["model.norm.weight::exp_avg"][5], NAN)
     assert faults(ckptsvc.verify(case.run)) == [("nan", "model.norm.weight", "exp_avg", 1, 5, rank_of(path), path.name)]
 
 
 def test_a_finite_master_that_rounds_to_an_infinite_copy(tmp_path):
-    write_sound_run(tmp_path, [{"a": (3,)}], 1, 2, values={"a": torch.tensor([1, 3.4e38, 2])})
+    write_intact_run(tmp_path, [{"a": (3,)}], 1, 2, values={"a": torch.tensor([1, 3.4e38, 2])})
     assert [fault[:5] for fault in faults(ckptsvc.verify(tmp_path))] == [("inf", "a", "working_copy", 1, 1)]
 
 
-def test_a_flood_of_findings_is_added_up_by_file(tmp_path, monkeypatch):
-    monkeypatch.setattr("ckptsvc.analysis.value_findings._MOST_LOCATED", 3)
-    write_sound_run(tmp_path, [dict.fromkeys("abcde", (6,))], 2, 3)
+def test_many_findings_are_summed_by_file(tmp_path, monkeypatch):
+    monkeypatch.setattr("ckptsvc.analysis.value_checks._MAX_LISTED", 3)
+    write_intact_run(tmp_path, [dict.fromkeys("abcde", (6,))], 2, 3)
     first, second = (change_masters(tmp_path, 3, rank, lambda flat: flat.fill_(NAN)).name for rank in (0, 1))
     result = ckptsvc.verify(tmp_path)
     assert faults(result)[2:] == [
@@ -146,9 +146,9 @@ def test_a_flipped_bit_that_no_export_would_read(name, file, storage, copy_of):
     assert [(fault[0], fault[-1]) for fault in faults(ckptsvc.verify(case.run))] == [("checksum_mismatch", file)]
 
 
-def test_a_nan_that_no_parameter_leads_to(tmp_path):
+def test_a_nan_outside_the_catalog(tmp_path):
     client_state = {"history": [torch.tensor([1, NAN, NAN])], "bounds": torch.full((3,), INF)}
-    write_sound_run(tmp_path, [{"a": (4,)}], 2, 2, client_state=client_state)
+    write_intact_run(tmp_path, [{"a": (4,)}], 2, 2, client_state=client_state)
     path = tmp_path / "global_step3/bf16_zero_pp_rank_1_mp_rank_00_optim_states.pt"
     rewrite(path, lambda saved: saved["optimizer_state_dict"].update(spare={"exp_avg_sq": torch.tensor([1.0, 2, -3])}))
     found = sorted(ckptsvc.verify(tmp_path).findings, key=lambda finding: finding.severity)
@@ -173,7 +173,7 @@ def test_a_cut_file_that_no_export_would_open(copy_of):
     assert [fault[-1] for fault in faults(ckptsvc.verify(case.run))] == [path.name]
 
 
-def test_every_bad_checksum_is_reported_with_what_lies_under_it(copy_of):
+def test_every_bad_checksum_is_reported_with_its_tensors(copy_of):
     case = copy_of("z3-fp32")
     first = plant_in_shard(case, f"{UP}::exp_avg", 0, 0.5, mend_checksum=False)
     second = plant_in_shard(case, UP, 376, 0.5, mend_checksum=False)
@@ -230,6 +230,14 @@ def test_each_missing_shard_is_a_finding(copy_of):
     assert [(f.code, f.rank) for f in found] == [("shard_missing", rank) for rank in (1, 7, 8, 9, 10, 11)]
 
 
+def test_the_file_of_a_finding_comes_from_the_error_and_not_from_its_text(copy_of):
+    case = copy_of("z2-aligned")
+    step = case.step.rename(case.run / "step (rank 7) copy")
+    shard = step / "bf16_zero_pp_rank_1_mp_rank_00_optim_states.pt"
+    shard.write_text("version https://git-lfs.github.com/spec/v1\n")
+    assert faults(ckptsvc.verify(step)) == [("lfs_pointer", None, None, None, None, 1, shard.name)]
+
+
 def test_a_folder_is_never_given_as_the_file(copy_of):
     case = copy_of("z2-aligned")
     (model := case.step / "mp_rank_00_model_states.pt").unlink()
@@ -239,7 +247,7 @@ def test_a_folder_is_never_given_as_the_file(copy_of):
 
 def test_a_shard_from_another_step_is_blamed(tmp_path):
     for step in (1, 2):
-        write_sound_run(tmp_path, [{"a": (5, 3)}], 3, 3, step=step)
+        write_intact_run(tmp_path, [{"a": (5, 3)}], 3, 3, step=step)
     name = "bf16_zero_pp_rank_1_mp_rank_00_optim_states.pt"
     shutil.copy(tmp_path / "global_step1" / name, tmp_path / "global_step2" / name)
     assert faults(ckptsvc.verify(tmp_path)) == [("shard_mismatch", None, None, None, None, 1, name)]
@@ -247,7 +255,7 @@ def test_a_shard_from_another_step_is_blamed(tmp_path):
 
 @pytest.mark.parametrize("name", ["model.safetensors", "adapter_model.safetensors", "pytorch_model.bin"])
 @pytest.mark.parametrize("tensors", [{}, {"lm_head.weight": torch.empty(0), "model.norm.weight": torch.ones(12)}])
-def test_a_hollow_file_beside_stage_3_is_a_warning(name, tensors, copy_of, cli):
+def test_a_placeholder_file_beside_stage_3_is_a_warning(name, tensors, copy_of, cli):
     case = copy_of("hf-trainer-z3")
     (torch.save if name.endswith(".bin") else save_file)(tensors, case.run / name)
     assert [(f.severity, f.code, f.file) for f in ckptsvc.verify(case.run).findings] == [
@@ -260,7 +268,7 @@ def test_a_hollow_file_beside_stage_3_is_a_warning(name, tensors, copy_of, cli):
 
 def test_an_infinite_mask_is_no_fault_but_a_nan_in_a_buffer_is(tmp_path):
     buffers = {"mask": torch.tensor([0, -INF]), "running_var": torch.tensor([1, 1, NAN]).half()}
-    write_sound_run(tmp_path, [{"a": (4,)}], 2, 2, buffers=buffers)
+    write_intact_run(tmp_path, [{"a": (4,)}], 2, 2, buffers=buffers)
     found = ckptsvc.verify(tmp_path).findings
     assert [(f.severity, f.parameter, f.first_index) for f in found] == [
         ("warning", "mask", 1),
@@ -319,7 +327,7 @@ def test_all_skips_a_step_whose_subfolders_are_being_deleted(tmp_path):
     assert [step.verdict for step in result.steps] == ["intact", "skipped"]
 
 
-def test_all_tells_of_a_save_that_left_only_its_folder(tmp_path):
+def test_all_reports_a_save_that_left_only_its_folder(tmp_path):
     write_steps(tmp_path, [1])
     (tmp_path / "global_step2").mkdir()
     run = ckptsvc.verify_run(tmp_path)
@@ -335,7 +343,7 @@ def test_verify_and_stats_take_a_step_in_the_same_ways(tmp_path):
             analyse(opened, step=2)
 
 
-def test_a_latest_that_leads_nowhere_is_a_fault_of_the_run(tmp_path):
+def test_a_latest_that_names_no_step_is_a_fault_of_the_run(tmp_path):
     write_steps(tmp_path, [1])
     (tmp_path / "latest").write_text("global_step2")
     run = ckptsvc.verify_run(tmp_path)

@@ -1,4 +1,4 @@
-"""Rows that are read together, against numpy's own split of the same values."""
+"""Partitions that are read together, against numpy's own split of the same values."""
 
 import random
 
@@ -12,22 +12,22 @@ from ckptsvc.storage import Store
 
 @pytest.mark.parametrize("seed", range(40))
 def test_a_hint_changes_no_value(seed, tmp_path):
-    """With gaps, padding that is trimmed from the files, and spans that are partial, repeated or overlap."""
+    """With gaps, padding that is trimmed from the files, and ranges that are partial, repeated or overlap."""
     rng = random.Random(seed)
     ranks = rng.choice([1, 2, 5, 16])
     values = [np.arange(rng.randint(1, 60), dtype=np.int32) + 1000 * number for number in range(12)]
-    rows, places = [bytearray() for _ in range(ranks)], []
+    buffers, places = [bytearray() for _ in range(ranks)], []
     for tensor in values:
-        length, position = -(-len(tensor) // ranks), len(rows[0]) // 4 + rng.choice([0, 0, 0, 3, 5000])
+        length, position = -(-len(tensor) // ranks), len(buffers[0]) // 4 + rng.choice([0, 0, 0, 3, 5000])
         places.append((length, position))
-        for rank, row in enumerate(rows):
+        for rank, buffer in enumerate(buffers):
             if len(piece := tensor[rank * length : (rank + 1) * length]):
-                row += b"\xff" * (4 * position - len(row)) + piece.tobytes()
+                buffer += b"\xff" * (4 * position - len(buffer)) + piece.tobytes()
     store, files = Store(), []
-    for rank, row in enumerate(rows):
-        (tmp_path / str(rank)).write_bytes(bytes(rank) + row)
+    for rank, buffer in enumerate(buffers):
+        (tmp_path / str(rank)).write_bytes(bytes(rank) + buffer)
         files.append(store.file(str(tmp_path / str(rank))))
-    partitions = Partitions(files, range(ranks), list(map(len, rows)))
+    partitions = Partitions(files, range(ranks), list(map(len, buffers)))
     tensors = [Tensor(v.shape, DType.I32, EvenSplit(partitions, *at)) for v, at in zip(values, places, strict=True)]
 
     def some_range(number):

@@ -17,7 +17,7 @@ from ckptsvc.formats import open_source
 from ckptsvc.service.analysis_cache import ByContent
 from ckptsvc.storage import Store
 from tests.support.cases import Case
-from tests.support.planting import change_masters, flip_in_storage, write_sound_run
+from tests.support.planting import change_masters, flip_in_storage, write_intact_run
 from tests.support.processes import bytes_read, eventually, serving
 
 ODD = "50%/a[0]?"
@@ -33,12 +33,12 @@ def urls(client, kind):
 def folder(tmp_path_factory):
     root = tmp_path_factory.mktemp("analysis")
     for step in (9, 10, 11, 12):
-        write_sound_run(root / "run", [{ODD: (40, 50), "b": (9,)}], 2, 3, step=step, seed=step)
+        write_intact_run(root / "run", [{ODD: (40, 50), "b": (9,)}], 2, 3, step=step, seed=step)
     change_masters(root / "run", 10, 1, lambda flat: flat[:1000].mul_(50))
     change_masters(root / "run", 11, 1, lambda flat: flat[3].fill_(math.nan))
     (root / "run/global_step12" / SHARD).unlink()
     for number in (1, 2):
-        write_sound_run(root / f"trainer/checkpoint-{number}", [{"a": (3,)}], 1, 2, step=number)
+        write_intact_run(root / f"trainer/checkpoint-{number}", [{"a": (3,)}], 1, 2, step=number)
     (root / "plain").mkdir()
     save_file({"w": torch.zeros(1000, 3, 200)}, root / "plain/model.safetensors")
     return root
@@ -103,10 +103,10 @@ def test_a_step_that_cannot_be_read_is_an_error_as_in_the_library(client, url_of
 
 
 def test_a_copy_shares_the_statistics_only_once_its_checksums_hold(tmp_path):
-    write_sound_run(tmp_path / "a", [{"w": (40, 50)}], 2, 3)
+    write_intact_run(tmp_path / "a", [{"w": (40, 50)}], 2, 3)
     copy, rotten = (shutil.copytree(tmp_path / "a", tmp_path / name) for name in ("copy", "rotten"))
     flip_in_storage(rotten / "global_step3" / SHARD, -1)
-    write_sound_run(tmp_path / "other", [{"w": (40, 50)}], 2, 3, seed=1)
+    write_intact_run(tmp_path / "other", [{"w": (40, 50)}], 2, 3, seed=1)
     cache = ByContent(Store())
     first, second, third, fourth = (
         cache.measure(open_source(Store(), str(run)), Selection())

@@ -11,7 +11,7 @@ from safetensors.numpy import save_file
 from safetensors.torch import load_file
 
 from tests.support.cases import Case, assert_same_tensors
-from tests.support.planting import change_masters, write_sound_run
+from tests.support.planting import change_masters, write_intact_run
 from tests.support.processes import eventually, serving
 
 MARKUP = '<img src=x onerror="alert(1)">/#?&%'
@@ -42,13 +42,13 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def truth(folder):
     """Of step 1. In step 3 rank 2's part of layers.1.w has grown, step 4 has a NaN, and step 5 lacks a shard."""
-    truths = [write_sound_run(folder / "a", SHAPES, 3, 3, step=step) for step in range(1, 6)]
+    truths = [write_intact_run(folder / "a", SHAPES, 3, 3, step=step) for step in range(1, 6)]
     change_masters(folder / "a", 3, 2, lambda flat: flat[200:400].mul_(100))
     change_masters(folder / "a", 4, 2, lambda flat: flat[21].fill_(math.nan))
     (folder / "a/global_step5" / SHARD).unlink()
     experts = {f"layers.0.experts.{n}.w": (64, 4) for n in range(40)}
-    write_sound_run(folder / "wide", [experts], 64, 3, step=8)
-    write_sound_run(folder / "wide", [experts], 1, 3, step=9)
+    write_intact_run(folder / "wide", [experts], 64, 3, step=8)
+    write_intact_run(folder / "wide", [experts], 1, 3, step=9)
     change_masters(folder / "wide", 9, 0, lambda flat: flat[-1].fill_(9))
     shutil.copytree(Case.named("autotp-z2").run, folder / "split")
     return truths[0]

@@ -1,4 +1,4 @@
-"""What one pass learns about a run of values, in a form that merges without losing accuracy."""
+"""The statistics of a block of values, in a form that merges with other blocks' without losing accuracy."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from .arithmetic import dot, rescale, widen
 from .histogram import Bins
 from .scan import Array, Block
 
-_MOST_CANCELLATION = 1e3
+_MAX_CANCELLATION = 1e3
 
 
-class Moments(NamedTuple):
-    """All but the counts of NaN and infinity are about the finite values."""
+class ValueSummary(NamedTuple):
+    """Apart from `nans` and `infinities`, the fields describe the finite values."""
 
     nans: int = 0
     infinities: int = 0
@@ -23,22 +23,22 @@ class Moments(NamedTuple):
     zeros: int = 0
     low: float = math.inf
     high: float = -math.inf
-    peak_index: int = 0  # where the largest magnitude first stands
+    peak_index: int = 0  # the first position of the largest magnitude
     mean: float = 0.0
     std: float = 0.0
     bins: Bins | None = None
 
     @classmethod
-    def of(cls, values: Array, block: Block) -> Moments:
+    def of(cls, values: Array, block: Block) -> ValueSummary:
         if values.dtype.kind != "f":
             values = np.abs(values) if values.dtype.kind == "c" else values.astype(np.float64)
         if not len(values):
             return cls()
-        # These stop at a NaN, and cost no more than the plain extremes.
+        # argmin and argmax return the position of a NaN if there is one, and are as fast as min and max.
         lowest, highest = int(values.argmin()), int(values.argmax())
         low, high = float(values[lowest]), float(values[highest])
         if not (math.isfinite(low) and math.isfinite(high)):
-            return cls._of_mixed(values, block)
+            return cls._with_non_finite(values, block)
         mean, std = (low, 0.0) if low == high else _mean_and_std(widen(values, block), max(-low, high))
         zeros = int(np.count_nonzero(values == 0)) if low <= 0 <= high else 0
         peak_index = block.start + (min(lowest, highest) if -low == high else lowest if -low > high else highest)
@@ -46,7 +46,7 @@ class Moments(NamedTuple):
         return cls(0, 0, len(values), zeros, low, high, peak_index, mean, std, bins)
 
     @classmethod
-    def _of_mixed(cls, values: Array, block: Block) -> Moments:
+    def _with_non_finite(cls, values: Array, block: Block) -> ValueSummary:
         kept = np.flatnonzero(np.isfinite(values))
         nans = int(np.count_nonzero(np.isnan(values)))
         rest = cls.of(values[kept], block)
@@ -61,15 +61,15 @@ class Moments(NamedTuple):
     def norm(self) -> float:
         return math.hypot(self.std, self.mean) * math.sqrt(self.finite)
 
-    def followed_by(self, later: Moments) -> Moments:
+    def merged(self, later: ValueSummary) -> ValueSummary:
         nans, infinities = self.nans + later.nans, self.infinities + later.infinities
         if self.bins is None or later.bins is None:
             return (later if self.bins is None else self)._replace(nans=nans, infinities=infinities)
         finite = self.finite + later.finite
         low, high = min(self.low, later.low), max(self.high, later.high)
         first, second = self.finite / finite, later.finite / finite
-        half_shift = later.mean / 2 - self.mean / 2  # the whole of it can overflow
-        return Moments(
+        half_shift = later.mean / 2 - self.mean / 2  # the full difference could overflow
+        return ValueSummary(
             nans,
             infinities,
             finite,
@@ -79,7 +79,7 @@ class Moments(NamedTuple):
             later.peak_index if later.peak > self.peak else self.peak_index,
             self.mean + half_shift * second + half_shift * second,
             math.hypot(self.std * first**0.5, later.std * second**0.5, half_shift * (4 * first * second) ** 0.5),
-            self.bins.joined(later.bins, low, high),
+            self.bins.merged(later.bins, low, high),
         )
 
 
@@ -88,7 +88,7 @@ def _mean_and_std(wide: Array, peak: float) -> tuple[float, float]:
     unit = rescale(wide, peak)
     mean, squares = float(np.einsum("i->", wide)) / len(wide), dot(wide, wide)
     deviations = squares - mean * mean * len(wide)
-    if deviations * _MOST_CANCELLATION < squares:  # as in a norm layer's weights, which all lie near one
+    if deviations * _MAX_CANCELLATION < squares:  # as in a norm layer's weights, which are all close to 1
         wide -= mean
         deviations = dot(wide, wide)
     return mean * unit, math.sqrt(deviations / len(wide)) * unit
