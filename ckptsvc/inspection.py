@@ -89,7 +89,7 @@ def stats(
     from .analysis.stats import measure
 
     check_order(sort)
-    checkpoint = _opened(source, ExportOptions.of(locals()), tag, step)
+    checkpoint = _opened(source, ExportOptions.of({**locals(), "include": ()}), tag, step)
     result = measure(checkpoint._store, checkpoint._source, Selection.of(include, states), progress)
     return replace(result, tensors=ranked(result.tensors, sort))
 
