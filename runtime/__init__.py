@@ -20,7 +20,7 @@ from .errors import CheckpointError, ConfigError, PartitionedParameterError, Pha
 from .persistence.plain_optimizer import load_optimizer
 
 __version__ = f"0.20.3+ckptsvc.{_release}"
-"""Scripts compare this with DeepSpeed's releases, so it starts with the one whose interface is served."""
+"""Starts with the DeepSpeed version whose interface this implements, because scripts check it."""
 
 DeepSpeedEngine = Engine
 

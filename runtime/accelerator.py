@@ -72,7 +72,7 @@ class Accelerator:
     def _generator(self) -> torch.Generator:
         if not self._cuda:
             return torch.default_generator
-        index = torch.cuda.current_device()  # first, as it fills `default_generators`
+        index = torch.cuda.current_device()  # call this first: it fills `default_generators`
         return torch.cuda.default_generators[index]
 
 
@@ -85,7 +85,7 @@ def compute_device() -> torch.device:
 
 
 class SideStream:
-    """Runs work beside the compute stream of a CUDA device, and at once on a CPU."""
+    """A second CUDA stream, whose work overlaps with computation. On a CPU the work runs immediately."""
 
     def __init__(self, device: torch.device) -> None:
         self._api: Any = torch.cuda
@@ -100,8 +100,8 @@ class SideStream:
         with self._api.stream(self._stream):
             work()
         done = self._stream.record_event()
-        # The allocator knows only the compute stream's use of the tensors that `work` refers to,
-        # so they must stay alive until that stream has waited.
+        # The caching allocator could reuse the memory of tensors that this stream still reads.
+        # Keeping `work`, which refers to them, until the compute stream has waited prevents that.
         in_use = [work]
 
         def wait() -> None:

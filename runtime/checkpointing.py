@@ -1,7 +1,7 @@
 """Activation checkpointing: keep a function's inputs, and compute the rest again in backward.
 
-torch's non-re-entrant checkpoint does the recomputation. This module decides where the inputs wait
-meanwhile: split across the model-parallel ranks, in host memory, or both.
+torch's non-reentrant checkpoint does the recomputation. This module decides where the inputs are stored until then:
+split across the model-parallel ranks, in host memory, or both.
 """
 
 import time
@@ -37,6 +37,8 @@ MODEL_PARALLEL = "model-parallel-rng"
 
 
 class RngTracker:
+    """Named random states, so that dropout can differ between the ranks of a model-parallel group."""
+
     def __init__(self) -> None:
         self._states: dict[str, Tensor] = {}
 
@@ -120,7 +122,7 @@ def is_configured() -> bool:
 
 
 def reset() -> None:
-    """Accepted for scripts that call it between passes. There are no buffers to reset: inputs go with their graph."""
+    """Does nothing. DeepSpeed scripts call it to free buffers, but here inputs are freed with their graph."""
 
 
 def checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -129,7 +131,7 @@ def checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     settings.used = True
     if not torch.is_grad_enabled():
         return function(*args, **kwargs)
-    # Only tensors that are direct arguments pass through the storage hooks, so lift out the nested ones.
+    # Only tensors that are direct arguments pass through the storage hooks, so flatten the nested ones.
     leaves, structure = tree_flatten((args, kwargs), is_leaf=lambda item: not _holds_tensor(item))
 
     def run(*flat: Any) -> Any:
@@ -193,7 +195,7 @@ def _input_storage(settings: _Settings) -> AbstractContextManager[Any]:
     def unpack(stored: _Stored | Tensor) -> Tensor:
         if isinstance(stored, Tensor):
             return stored
-        (gathered,), wait = start_gather([stored.buffer], holders, tag=1 << 20)  # clear of the weights' tags
+        (gathered,), wait = start_gather([stored.buffer], holders, tag=1 << 20)  # above the tags of weights
         wait()
         return gathered[: stored.shape.numel()].view(stored.shape)
 
@@ -201,13 +203,13 @@ def _input_storage(settings: _Settings) -> AbstractContextManager[Any]:
 
 
 def _holds_tensor(item: Any) -> bool:
-    """Whether `item` is a container worth rebuilding. Any other reaches the function as the very same object."""
+    """Whether `item` is a container with a tensor inside. Other objects are passed on without being rebuilt."""
     children = item.values() if type(item) is dict else item if isinstance(item, tuple | list) else ()
     return any(isinstance(child, Tensor) or _holds_tensor(child) for child in children)
 
 
 class _Replay(AbstractContextManager[None]):
-    """Puts the tracker's streams back to where they were in forward. Backward may enter it more than once."""
+    """Restores the tracker's random states to those of the forward pass. Backward may enter it more than once."""
 
     def __init__(self) -> None:
         self._then = self._now = _tracker.get_states()

@@ -1,6 +1,6 @@
-"""The few collectives that ZeRO needs, with an implementation for each kind of back end.
+"""The collectives that ZeRO needs, in one implementation for NCCL and one for gloo.
 
-A tensor of n elements is split into `size` rows of ceil(n / size) elements, and rank r owns row r.
+A tensor of n elements is cut into `size` shards of ceil(n / size) elements, and rank r owns shard r.
 """
 
 from collections import defaultdict
@@ -23,7 +23,7 @@ _REDUCE_SCATTER = "reduce_scatter_single" if hasattr(dist, "reduce_scatter_singl
 
 
 class Reduction(NamedTuple):
-    """The mean over ranks of the flat tensor `source`, of which this rank's row goes to `target`."""
+    """A request to average the flat tensor `source` over ranks, and write or add this rank's shard to `target`."""
 
     source: Tensor
     target: Tensor
@@ -31,7 +31,7 @@ class Reduction(NamedTuple):
 
 
 def batches(items: Iterable[T], size_of: Callable[[T], int], limit: int) -> list[list[T]]:
-    """Consecutive runs whose sizes add up to at most `limit`. A larger item is a run of its own."""
+    """Group consecutive items so that sizes add up to at most `limit`. A larger item gets a batch of its own."""
     runs: list[list[T]] = []
     total = 0
     for item in items:
@@ -44,10 +44,10 @@ def batches(items: Iterable[T], size_of: Callable[[T], int], limit: int) -> list
 
 
 class Collectives:
-    """Collectives on one group. Tensors are packed into one call of the back end's own, which suits NCCL."""
+    """Collectives on one process group. Many tensors are packed into each call of the backend, which suits NCCL."""
 
     bucket_limit = 50_000_000
-    """Elements in a bucket beyond which a larger one costs memory and overlap, and gains no speed."""
+    """The most elements in a bucket. A larger one needs more memory, overlaps less, and is no faster."""
 
     def __init__(self, group: Any, device: torch.device) -> None:
         """`group` is a process group, or None for this rank alone."""
@@ -58,12 +58,14 @@ class Collectives:
         self._stream = SideStream(device)
 
     def all_gather(self, buffers: Sequence[Tensor], tag: int = 0, prepare: Callable[[], None] | None = None) -> Wait:
-        """Fill in the other ranks' rows of flat buffers whose own row is in place, or is put there by `prepare`."""
+        """Fill in the other ranks' shards of flat buffers. `prepare` runs first, and may copy in this rank's shard."""
         prepared = no_wait if prepare is None else self._stream.run(prepare)
         if self.size == 1:
             return _wait_all([prepared])
-        rows = [buffer.view(self.size, -1) for buffer in buffers if buffer.numel()]
-        return _wait_all([prepared, *(self._gather(alike, tag) for alike in _by_dtype(rows, lambda row: row.dtype))])
+        shards = [buffer.view(self.size, -1) for buffer in buffers if buffer.numel()]
+        return _wait_all(
+            [prepared, *(self._gather(same, tag) for same in _by_dtype(shards, lambda shard: shard.dtype))]
+        )
 
     def packed_size(self, buffer: Tensor) -> int:
         """The elements of working memory that gathering `buffer` takes."""
@@ -75,13 +77,13 @@ class Collectives:
             for reduction in filled:
                 _write_sum(reduction, [reduction.source], 1.0)
             return no_wait
-        return _wait_all([self._reduce(alike) for alike in _by_dtype(filled, lambda item: item.source.dtype)])
+        return _wait_all([self._reduce(same) for same in _by_dtype(filled, lambda item: item.source.dtype)])
 
     def all_reduce(self, tensors: Sequence[Tensor]) -> Wait:
         """Replace flat tensors by their mean over ranks."""
         if self.size == 1:
             return no_wait
-        return _wait_all([self._average(alike) for alike in _by_dtype(tensors, lambda tensor: tensor.dtype)])
+        return _wait_all([self._average(same) for same in _by_dtype(tensors, lambda tensor: tensor.dtype)])
 
     def broadcast(self, tensor: Tensor, source: int = 0) -> None:
         if self.size > 1 and tensor.numel():
@@ -91,19 +93,19 @@ class Collectives:
                 tensor.detach().copy_(staged)
 
     def sum(self, values: Sequence[float]) -> list[float]:
-        """Add up a short list of numbers, by which the ranks come to the same decision."""
+        """Sum a short list of numbers over ranks, and wait for the result."""
         if self.size == 1 or not values:
             return list(values)
         totals = torch.tensor(values, dtype=torch.float64, device=self.device)
         dist.all_reduce(totals, group=self.process_group)
         return totals.tolist()
 
-    def _gather(self, rows: list[Tensor], tag: int) -> Wait:
+    def _gather(self, shards: list[Tensor], tag: int) -> Wait:
         def gather() -> None:
-            packed = rows[0] if len(rows) == 1 else self._pack_own_rows(rows)
+            packed = shards[0] if len(shards) == 1 else self._pack_own_shards(shards)
             getattr(dist, _ALL_GATHER)(as_bytes(packed), as_bytes(packed[self.rank]), group=self.process_group)
-            if len(rows) > 1:
-                _unpack(packed, rows)
+            if len(shards) > 1:
+                _unpack(packed, shards)
 
         return self._stream.run(gather)
 
@@ -125,34 +127,34 @@ class Collectives:
 
         return self._stream.run(average)
 
-    def _pack_own_rows(self, rows: list[Tensor]) -> Tensor:
-        packed = rows[0].new_empty(self.size, sum(row.shape[1] for row in rows))
-        torch.cat([row[self.rank] for row in rows], out=packed[self.rank])
+    def _pack_own_shards(self, shards: list[Tensor]) -> Tensor:
+        packed = shards[0].new_empty(self.size, sum(shard.shape[1] for shard in shards))
+        torch.cat([shard[self.rank] for shard in shards], out=packed[self.rank])
         return packed
 
     def _pack_sources(self, reductions: list[Reduction]) -> Tensor:
-        rows = []
+        shards = []
         for source, target, _ in reductions:
             padding = target.numel() * self.size - source.numel()
-            rows.append((torch.nn.functional.pad(source, (0, padding)) if padding else source).view(self.size, -1))
-        return torch.cat(rows, dim=1)
+            shards.append((torch.nn.functional.pad(source, (0, padding)) if padding else source).view(self.size, -1))
+        return torch.cat(shards, dim=1)
 
 
 class PeerToPeerCollectives(Collectives):
-    """For gloo, whose own gather and reduce-scatter copy too much: large rows travel straight from where they lie."""
+    """For gloo, whose all-gather and reduce-scatter make extra copies. Large shards are sent directly instead."""
 
     bucket_limit = 4_000_000
-    _PACK_BELOW = 32_768  # elements in a row; below this a message costs more than a copy
-    _REDUCE_TAG = 1 << 24  # clear of the small tags that scripts use; gathers count upwards from it
+    _PACK_BELOW = 32_768  # elements in a shard; smaller ones are packed, as a copy costs less than a message
+    _REDUCE_TAG = 1 << 24  # above the tags that scripts use; gathers count upwards from it
 
     def packed_size(self, buffer: Tensor) -> int:
         return buffer.numel() if buffer.numel() < self._PACK_BELOW * self.size else 0
 
-    def _gather(self, rows: list[Tensor], tag: int) -> Wait:
-        small = [row for row in rows if row.shape[1] < self._PACK_BELOW]
-        messages = [row for row in rows if row.shape[1] >= self._PACK_BELOW]
+    def _gather(self, shards: list[Tensor], tag: int) -> Wait:
+        small = [shard for shard in shards if shard.shape[1] < self._PACK_BELOW]
+        messages = [shard for shard in shards if shard.shape[1] >= self._PACK_BELOW]
         if small:
-            messages.append(self._pack_own_rows(small))
+            messages.append(self._pack_own_shards(small))
         exchanges = [(peer, message[self.rank], message[peer]) for message in messages for peer in self._others()]
         transfers = self._exchange(exchanges, self._REDUCE_TAG + 1 + tag)
 
@@ -174,12 +176,12 @@ class PeerToPeerCollectives(Collectives):
         exchanges = []
         contributions = []
         for source, width, receive_target in messages:
-            rows = [source[rank * width : (rank + 1) * width] for rank in range(self.size)]
-            length = rows[self.rank].numel()
+            shards = [source[rank * width : (rank + 1) * width] for rank in range(self.size)]
+            length = shards[self.rank].numel()
             parts = [] if receive_target is None else [receive_target[:length]]
             parts += [scratch(length, source.dtype, source.device) for _ in range(self.size - 1 - len(parts))]
-            exchanges += [(peer, rows[peer], part) for peer, part in zip(self._others(), parts, strict=True)]
-            contributions.append([*parts, rows[self.rank]])
+            exchanges += [(peer, shards[peer], part) for peer, part in zip(self._others(), parts, strict=True)]
+            contributions.append([*parts, shards[self.rank]])
         transfers = self._exchange(exchanges, self._REDUCE_TAG)
 
         def wait() -> None:
@@ -208,10 +210,10 @@ class PeerToPeerCollectives(Collectives):
         return [(self.rank + distance) % self.size for distance in range(1, self.size)]
 
     def _exchange(self, exchanges: list[tuple[int, Tensor, Tensor]], tag: int) -> list[Any]:
-        """Start each (peer, outgoing, incoming).
+        """Start each (peer, outgoing, incoming) transfer.
 
-        Sends go first. One may write to the socket at once, holding a lock on which gloo's own thread spins if data
-        arrives meanwhile, and none arrives before its receive is posted.
+        Sends are posted first. A send may hold a lock on the socket, and gloo's thread spins on that lock if data
+        arrives meanwhile. No data arrives before its receive is posted, so this order avoids the spinning.
         """
         sends = [
             dist.isend(outgoing, group=self.process_group, group_dst=peer, tag=tag)
@@ -227,7 +229,7 @@ class PeerToPeerCollectives(Collectives):
 
 
 def collectives_for(group: Any) -> Collectives:
-    """The implementation that suits this process's device. `group` is None for this rank alone."""
+    """The implementation for this process's device. `group` is None for this rank alone."""
     device = compute_device()
     return (PeerToPeerCollectives if device.type == "cpu" else Collectives)(group, device)
 
@@ -256,7 +258,7 @@ def tensor_parallel_group(mpu: Any) -> Any:
 
 
 def _write_sum(reduction: Reduction, parts: list[Tensor], scale: float) -> None:
-    """Put `scale` times the sum of `parts` into the target. Parts that are short of it end in padding."""
+    """Write or add `scale` times the sum of `parts` to the target. Parts may lack the target's padding."""
     length = parts[0].numel()
     target = reduction.target[:length]
     if not reduction.accumulate and length < reduction.target.numel():

@@ -34,7 +34,7 @@ def init_distributed(
     if dist_init_required is False:
         raise ConfigError("dist_init_required is False, but there is no process group. Create one, or leave it out.")
     backend = dist_backend or accelerator.communication_backend_name()
-    # Without it NCCL guesses a barrier's device from the global rank, and hangs if it guesses wrong.
+    # Without device_id, NCCL guesses a barrier's device from the global rank, and hangs if it guesses wrong.
     device = compute_device() if "nccl" in backend else None
     if device is not None and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > accelerator.device_count():
         warn(
@@ -52,13 +52,13 @@ def init_distributed(
                 "Launch with torchrun, or set RANK, LOCAL_RANK, WORLD_SIZE and MASTER_ADDR."
             )
     if any(name == "lo" for _, name in socket.if_nameindex()):
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # gloo listens even when it has no shard_group
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # gloo opens a port even for one rank
     store = dist.HashStore()  # type: ignore[attr-defined]
     dist.init_process_group(backend, store=store, rank=0, world_size=1, timeout=timeout, device_id=device)
 
 
 def get_local_rank() -> int:
-    """Without a launcher, the GPU that the script chose."""
+    """LOCAL_RANK or, without a launcher, the index of the current GPU."""
     return int(os.environ.get("LOCAL_RANK") or compute_device().index or 0)
 
 

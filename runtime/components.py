@@ -23,7 +23,7 @@ def build_optimizer(component: Component, params: list[Any]) -> Optimizer:
     if kind in _UNSUPPORTED:
         raise ConfigError(
             f"optimizer.type {component.type} is not implemented: it works on whole tensors or compresses gradients, "
-            "and a flat shard would give other results. Use AdamW, or pass your own optimizer with stage 0."
+            "so sharding would change its results. Use AdamW, or pass your own optimizer with stage 0."
         )
     if "max_grad_norm" in options:
         raise ConfigError("optimizer.params.max_grad_norm is not a setting. Use gradient_clipping, at the top level.")
@@ -34,7 +34,7 @@ def build_optimizer(component: Component, params: list[Any]) -> Optimizer:
         if kind == "adamw":
             options["adam_w_mode"] = True
         if options.pop("torch_adam", False) and options.get("adam_w_mode", True):
-            options.setdefault("weight_decay", 0.01)  # DeepSpeed then builds torch's AdamW, whose default this is
+            options.setdefault("weight_decay", 0.01)  # the default of torch's AdamW, which DeepSpeed builds
     optimizer: Optimizer = _build("optimizer", component.type, classes, params, options)
     return optimizer
 
@@ -68,4 +68,4 @@ def _build(block: str, kind: str, classes: Mapping[str, Any], first: Any, option
     try:
         return cls(first, **arguments)
     except (TypeError, ValueError) as error:
-        raise ConfigError(f"{block}.params do not suit {kind}: {error}") from error
+        raise ConfigError(f"{block}.params are not valid for {kind}: {error}") from error

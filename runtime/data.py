@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 
 class EpochSampler(DistributedSampler[int]):
-    """This rank's share of a dataset, shuffled anew on each pass unless the script calls `set_epoch` itself."""
+    """A DistributedSampler that reshuffles for each epoch, even if the script never calls `set_epoch`."""
 
     _in_epoch = False
     unused_tail = 0
@@ -25,7 +25,7 @@ class EpochSampler(DistributedSampler[int]):
 
     @property
     def epoch_to_resume(self) -> int:
-        """The pass that is under way, or else the next."""
+        """The current epoch, or the next if this one is finished."""
         return self.epoch - self._in_epoch
 
 

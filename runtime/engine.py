@@ -30,7 +30,7 @@ from .training.trainer import Trainer, trainer_of
 
 
 class Engine(nn.Module):
-    """Made by `initialize`. Attributes that it lacks, such as `generate`, are the model's."""
+    """Made by `initialize`. Attributes that it does not have, such as `generate`, are looked up on the model."""
 
     def __init__(
         self, sharded: ShardedModel, trainer: Trainer | None, settings: Config, batch: BatchSizes, mpu: Any
@@ -98,9 +98,9 @@ class Engine(nn.Module):
         return loss
 
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
-        """Call after every micro-batch. After the last of a step it updates, clears gradients and moves the rate."""
+        """Call after every micro-batch. At an accumulation boundary it steps the optimizer and the scheduler."""
         if not self._syncing:
-            raise PhaseError("engine.step() came inside no_sync(). Call it after that block.")
+            raise PhaseError("engine.step() was called inside no_sync(). Call it after that block.")
         self._step_applied = False
         if self.is_gradient_accumulation_boundary():
             self._take_step(self._trainer(), lr_kwargs or {})
@@ -115,7 +115,7 @@ class Engine(nn.Module):
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
-        """Put off averaging in stages 0 and 1. Stages 2 and 3 have no room to, and give the same result anyway."""
+        """Delay gradient averaging in stages 0 and 1. Stages 2 and 3 still average, with the same result."""
         before, self._syncing = self._syncing, False
         try:
             yield
@@ -129,11 +129,11 @@ class Engine(nn.Module):
         return (self.micro_steps + 1) % self._batch.accumulation == 0
 
     def set_gradient_accumulation_boundary(self, is_boundary: bool | None) -> None:
-        """Decide the boundary yourself from now on, before each backward. None goes back to counting."""
+        """Say before each backward whether it is the last of a step. None goes back to counting micro-batches."""
         self._forced_boundary = is_boundary
 
     def consolidated_state_dict(self) -> dict[str, Any] | None:
-        """The whole model on the CPU of the first data-parallel rank, and None on the others. Collective."""
+        """The full state dict on the CPU of data-parallel rank 0, and None on the other ranks. Collective."""
         return self._sharded.full_state_dict()
 
     _zero3_consolidated_16bit_state_dict = consolidated_state_dict
@@ -149,15 +149,15 @@ class Engine(nn.Module):
         async_save: bool = False,
         keep_last: int | None = None,
     ) -> bool | PendingSave:
-        """Save all that training needs to go on, whole or not at all. Call it on every rank.
+        """Atomically save everything that is needed to resume. Call it on every rank.
 
-        With `async_save` it returns once the state is copied in memory, and gives an object to `wait` on.
-        `keep_last` then removes all but that many of the checkpoints that the runtime saved in `save_dir`.
+        With `async_save` it returns once the state is copied in memory, with an object that has `wait()`.
+        `keep_last=N` deletes all but the N newest checkpoints that the runtime saved in `save_dir`.
         """
         tag = f"global_step{self.global_steps}" if tag is None else str(tag)
         state = {} if client_state is None else client_state
         options = SaveOptions(as_folder(save_dir), tag, state, save_latest, exclude_frozen_parameters, keep_last)
-        return self._checkpointer.save(self._run_state(), options, async_save) or True
+        return self._checkpointer.saver.save(self._run_state(), options, async_save) or True
 
     def wait(self) -> None:
         """Block until an asynchronous save is committed, and raise if it failed."""
@@ -195,7 +195,7 @@ class Engine(nn.Module):
         save_filename: str = "pytorch_model.bin",
         exclude_frozen_parameters: bool = False,
     ) -> bool:
-        """Write the weights that the model computes with to one file, as safetensors if so named. Collective."""
+        """Write the full weights to one file, with safetensors if its name ends in .safetensors. Collective."""
         path = os.path.join(as_folder(save_dir), save_filename)
         self._checkpointer.save_full_model(self._sharded, path, exclude_frozen_parameters)
         return True

@@ -50,18 +50,18 @@ def initialize(
     batch = settings.batch_sizes(dp_group.size)
     zero = settings.zero_optimization
 
-    # Whatever can be refused is, before the model changes.
+    # Validate everything before the model is changed.
     basic = _choose_optimizer(optimizer, model_parameters, model, settings)
     if basic is not None:
-        cut = granularity(basic, sharded=zero.stage > 0, trust=settings.zero_allow_untested_optimizer)
-        check_optimizer(basic, model, cut, settings)
+        divisible = granularity(basic, sharded=zero.stage > 0, trust=settings.zero_allow_untested_optimizer)
+        check_optimizer(basic, model, divisible, settings)
         backend = open_backend(zero.optimizer_offload, dp_group.device)
     scheduler = _choose_scheduler(lr_scheduler, basic, settings)
 
     sharded = ShardedModel(model, settings, dp_group)
     trainer = None
     if basic is not None:
-        trainer = Trainer(sharded, basic, cut, backend, settings, collectives_for(model_parallel_group(mpu)))
+        trainer = Trainer(sharded, basic, divisible, backend, settings, collectives_for(model_parallel_group(mpu)))
     engine = Engine(sharded, trainer, settings, batch, mpu)
     engine.config, engine.lr_scheduler = source, scheduler
     if hasattr(args, "local_rank"):  # DeepSpeed's launcher passes it as an option, and torchrun does not
@@ -77,7 +77,7 @@ def initialize(
 def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     """Add the options that DeepSpeed scripts are started with."""
     group = parser.add_argument_group("ZeRO runtime")
-    group.add_argument("--deepspeed", action="store_true", help="accepted for scripts that test it")
+    group.add_argument("--deepspeed", action="store_true", help="has no effect; DeepSpeed scripts check for it")
     group.add_argument("--deepspeed_config", help="the JSON config file, which initialize(args=args) reads")
     return parser
 
@@ -98,7 +98,7 @@ def _choose_optimizer(given: Any, params: Iterable[Any] | None, model: nn.Module
         raise ConfigError("This optimizer belongs to an earlier engine. Build a new one.")
     if isinstance(given, Optimizer):
         return given
-    # Groups are copied, because an optimizer keeps the dicts that it is given, and ours get other contents.
+    # Copy the groups: the optimizer keeps the dicts that it is given, and the engine replaces their parameters.
     listed = [dict(item) if isinstance(item, dict) else item for item in params or ()]
     if params is None:
         listed = list(model.parameters())

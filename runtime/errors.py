@@ -6,15 +6,15 @@ class ConfigError(ValueError):
 
 
 class PhaseError(RuntimeError, ValueError):
-    """A call came at a point of the training step where it has no meaning.
+    """A method was called at the wrong point of the training step, such as `step` before `backward`.
 
     It is also a `ValueError`, which is what scripts written for DeepSpeed catch.
     """
 
 
 class PartitionedParameterError(RuntimeError):
-    """The values of a stage 3 parameter were used while each rank held only its fragment."""
+    """The values of a stage 3 parameter were needed, and could not be gathered from the other ranks."""
 
 
 class CheckpointError(RuntimeError):
-    """A save or a load failed. It is raised on every rank, whichever of them met the cause."""
+    """A save or a load failed on at least one rank. It is raised on every rank."""

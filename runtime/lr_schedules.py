@@ -12,7 +12,7 @@ PerGroup = float | Sequence[float]
 
 
 class _Schedule(ABC):
-    """A rate that depends only on `last_batch_iteration`, which is -1 until the first `step`."""
+    """A learning rate that depends only on `last_batch_iteration`, which is -1 until the first `step`."""
 
     def __init__(self, optimizer: Optimizer, last_batch_iteration: int) -> None:
         self.optimizer = optimizer
@@ -74,9 +74,9 @@ class WarmupLR(_Schedule):
         super().__init__(optimizer, last_batch_iteration)
 
     def get_lr(self) -> list[float]:
-        return _between(self._low, self._high, self._height(self.last_batch_iteration))
+        return _between(self._low, self._high, self._fraction(self.last_batch_iteration))
 
-    def _height(self, step: int) -> float:
+    def _fraction(self, step: int) -> float:
         return self._warmup.progress(step)
 
 
@@ -96,7 +96,7 @@ class WarmupDecayLR(WarmupLR):
         self._total = _require_positive(total_num_steps, "total_num_steps")
         super().__init__(optimizer, warmup_min_lr, warmup_max_lr, warmup_num_steps, warmup_type, last_batch_iteration)
 
-    def _height(self, step: int) -> float:
+    def _fraction(self, step: int) -> float:
         if step < self._warmup.steps:
             return self._warmup.progress(step)
         return max(0, self._total - step) / max(1, self._total - self._warmup.steps)
@@ -125,17 +125,17 @@ class WarmupCosineLR(_Schedule):
     def get_lr(self) -> list[float]:
         step = self.last_batch_iteration
         if step < 0:
-            floor, height = 0.0, 0.0
+            floor, fraction = 0.0, 0.0
         elif step < self._warmup.steps:
-            floor, height = self._first_ratio, self._warmup.progress(step)
+            floor, fraction = self._first_ratio, self._warmup.progress(step)
         else:
             angle = math.pi * min(1.0, (step + 1 - self._warmup.steps) / self._decay_steps)
-            floor, height = self._last_ratio, (1 + math.cos(angle)) / 2
-        return [peak * (floor + (1 - floor) * height) for peak in self._peaks]
+            floor, fraction = self._last_ratio, (1 + math.cos(angle)) / 2
+        return [peak * (floor + (1 - floor) * fraction) for peak in self._peaks]
 
 
 class LRRangeTest(_Schedule):
-    """Grows without end, for finding the largest rate that trains."""
+    """A learning rate that keeps growing, for finding the largest one that trains."""
 
     def __init__(
         self,
@@ -196,17 +196,17 @@ class OneCycle(_Schedule):
 
     def get_lr(self) -> list[float]:
         divisor = 1 + self._rate_decay * self._decay_intervals()
-        return [rate / divisor for rate in _between(self._low, self._high, self._height())]
+        return [rate / divisor for rate in _between(self._low, self._high, self._fraction())]
 
     def get_mom(self) -> list[tuple[float, float]] | None:
         if not self._cycles_beta:
             return None
-        height = 1.0 if self.last_batch_iteration < 0 else self._height()
+        fraction = 1.0 if self.last_batch_iteration < 0 else self._fraction()
         factor = 1 + self._beta_growth * self._decay_intervals()
         # DeepSpeed's cycle also fixes the second beta, and results should match.
-        return [(beta * factor, 0.99) for beta in _between(self._high_beta, self._low_beta, height)]
+        return [(beta * factor, 0.99) for beta in _between(self._high_beta, self._low_beta, fraction)]
 
-    def _height(self) -> float:
+    def _fraction(self) -> float:
         length = self._rise + self._fall
         if self.last_batch_iteration >= length:
             return 0.0

@@ -1,8 +1,8 @@
-"""Tensors as raw memory, and keeping the host memory that they have left from staying with the process.
+"""Host memory: raw views of tensors, and allocation that keeps the process small.
 
-glibc keeps a freed tensor's pages when a small, lasting allocation lies behind them, and often
-cannot fit the next aligned tensor into the gap. Sharding a model frees every parameter in just
-that pattern, so the process would stay as large as if it held the model whole.
+glibc cannot return a freed tensor's pages to the system while a small, long-lived allocation follows them, and the next
+aligned tensor often does not fit into the gap. Sharding frees every parameter in that pattern, so without this module
+the process would stay as large as with the full model.
 """
 
 import ctypes
@@ -11,15 +11,15 @@ import sys
 import numpy as np
 import torch
 
-_ALIGNMENT = 64  # as torch's own tensors, so that kernels take the same path
+_ALIGNMENT = 64  # that of torch's own tensors, so that the same kernels are used
 _TRIM_AFTER = 8 << 20  # bytes
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
 def scratch(numel: int, dtype: torch.dtype, device: torch.device, pinned: bool = False) -> torch.Tensor:
-    """An uninitialised, short-lived flat tensor, whose memory the next one of its size will reuse.
+    """An uninitialised flat tensor for temporary use.
 
-    CUDA's allocators cache by themselves. On the host it takes a plain malloc, which fits a gap exactly.
+    On the host it uses plain malloc, which can reuse a freed block of the same size. torch's aligned allocation cannot.
     """
     if device.type != "cpu" or pinned or not numel:
         return torch.empty(numel, dtype=dtype, device=device, pin_memory=pinned)
@@ -35,7 +35,7 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class HeapTrimmer:
-    """For one-off work only: in a training loop, trimmed pages would have to be faulted in again on every step."""
+    """Returns freed memory to the system. Not for the training loop, which would fault the pages in on every step."""
 
     def __init__(self) -> None:
         self._freed = 0

@@ -1,7 +1,7 @@
-"""Where flat tensors rest: on the compute device, in host memory, or in a file.
+"""Storage for flat tensors: on the compute device, in host memory, or in a file.
 
-A *backend* is such a place, and a *cell* is one flat tensor in it. The rest of the runtime reads and
-writes cells without knowing their backend, so offload changes no arithmetic.
+An `OffloadBackend` is one of these places, and a `FlatBuffer` is one tensor in it. The rest of the runtime reads and
+writes buffers without knowing their backend, so offload does not change results.
 """
 
 import os
@@ -27,18 +27,18 @@ class FlatBuffer(ABC):
     _uploaded: Any = None  # a CUDA event
 
     def block_writes_until(self, copied: threading.Event) -> None:
-        """Make every change wait until another thread has copied the values."""
+        """Make writes wait until `copied` is set. An asynchronous save sets it when it has copied the values."""
         self._copied = copied
 
     def copy_into(self, target: Tensor) -> None:
-        """From pinned memory the copy runs when its stream gets to it, so a change by the host must wait for that."""
+        """Copy the values into `target`. A copy from pinned memory to a GPU is asynchronous, so later writes wait."""
         values = self.read()
         target.copy_(values, non_blocking=True)
         if target.is_cuda and not values.is_cuda:
             self._uploaded = torch.cuda.current_stream(target.device).record_event()
 
     def wait_for_copy(self) -> None:
-        """`write` calls this itself. Call it before changing in place what `read` returned."""
+        """Wait for pending copies. `write` does so itself; call this before changing the result of `read` in place."""
         if self._copied is not None:
             self._copied.wait()
             self._copied = None
@@ -48,7 +48,7 @@ class FlatBuffer(ABC):
 
     @abstractmethod
     def read(self, start: int = 0, stop: int | None = None) -> Tensor:
-        """The elements in a range. The result may be the cell's own memory: after changing it, `write` it."""
+        """The elements in a range, as a view or a copy. After changing the result, pass it to `write`."""
 
     @abstractmethod
     def write(self, values: Tensor, start: int = 0) -> None:
@@ -77,10 +77,10 @@ class OffloadBackend(ABC):
 
     @abstractmethod
     def allocate(self, numel: int, dtype: torch.dtype) -> FlatBuffer:
-        """A new cell of zeros."""
+        """A new buffer of zeros."""
 
     def store(self, values: Tensor, dtype: torch.dtype | None = None) -> FlatBuffer:
-        """A new cell that holds a copy of flat `values`."""
+        """A new buffer that holds a copy of flat `values`."""
         buffer = self.allocate(values.numel(), dtype or values.dtype)
         buffer.write(values)
         return buffer
@@ -135,7 +135,7 @@ class FileBackend(OffloadBackend):
         while done < len(view):
             count = os.preadv(self._descriptor, [view[done:]], offset + done)
             if count == 0:
-                raise OSError(f"The offload file {self._path} was cut short while in use. Resume from a checkpoint.")
+                raise OSError(f"The offload file {self._path} was truncated while in use. Resume from a checkpoint.")
             done += count
         return values.view(dtype) if numel else values.new_empty(0, dtype=dtype)
 
@@ -151,7 +151,7 @@ class FileBackend(OffloadBackend):
     def _grow(self, size: int) -> int:
         offset = self._end
         try:
-            if size and hasattr(os, "posix_fallocate"):  # a full disk shows now, and not halfway through an update
+            if size and hasattr(os, "posix_fallocate"):  # fail now if the disk is full, not during an update
                 os.posix_fallocate(self._descriptor, offset, size)
             else:
                 os.ftruncate(self._descriptor, offset + size)
@@ -180,7 +180,7 @@ class _FileBuffer(FlatBuffer):
     def write(self, values: Tensor, start: int = 0) -> None:
         self.wait_for_copy()
         if start + values.numel() > self.numel:
-            raise ValueError(f"{values.numel()} elements from {start} on do not fit into a cell of {self.numel}")
+            raise ValueError(f"{values.numel()} elements from {start} on do not fit into a buffer of {self.numel}")
         if values.numel():
             self._backend.write(self._offset + start * self.dtype.itemsize, values.detach().to("cpu", self.dtype))
 

@@ -1,4 +1,4 @@
-"""DeepSpeed's keys that have no field in our models, by dotted path, and what becomes of each."""
+"""DeepSpeed's keys that have no field in `models.py`, by dotted path, and how each is treated."""
 
 from typing import Any
 
@@ -30,7 +30,7 @@ DEPRECATED_OFFLOAD: dict[str, str] = {
     f"{_ZERO}.cpu_offload": "offload_optimizer",
     f"{_ZERO}.cpu_offload_param": "offload_param",
 }
-"""Switches that stand for an offload block with device "cpu"."""
+"""Deprecated switches that mean an offload block with device "cpu"."""
 
 REFUSED: dict[str, tuple[Any, str]] = {
     "amp": (False, "Use fp16, bf16 or torch_autocast instead"),
@@ -63,7 +63,7 @@ REFUSED: dict[str, tuple[Any, str]] = {
         (False, "Remove it"),
     ),
 }
-"""Features that would change results: the value that is harmless (beside anything that means off), and the hint."""
+"""Unsupported features that would change results. Each has the value that means off, and a hint for the error."""
 
 IGNORED: dict[str, Any] = {
     **dict.fromkeys(
@@ -103,7 +103,7 @@ IGNORED: dict[str, Any] = {
     f"{_ZERO}.mics_shard_size": -1,
     f"{_ZERO}.offload_optimizer.ratio": 1,
 }
-"""Keys that cannot change results, with the value that describes what we do anyway and so needs no warning."""
+"""Keys that cannot change results. Each has the value that matches what the runtime does; others get a warning."""
 
 NO_DEFAULT = ("optimizer.params.lr", "scheduler.params.warmup_max_lr", "scheduler.params.total_num_steps")
-"""Keys where a default in place of "auto" would be a guess that decides how training goes."""
+"""Keys for which "auto" is an error, because no default would be right."""

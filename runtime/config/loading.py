@@ -1,4 +1,4 @@
-"""From a dict or a file to a `Config`: sort out DeepSpeed's keys, then validate what is left."""
+"""From a dict or a file to a `Config`: filter out the keys that have no field, then validate the rest."""
 
 import difflib
 import os
@@ -49,14 +49,14 @@ def _read_file(path: Path) -> Any:
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
-    """A sentence that offers the likeliest of `known`, or else lists them."""
+    """A sentence that suggests the closest name in `known`, or lists them all if none is close."""
     by_lower = {candidate.lower(): candidate for candidate in known}
     close = difflib.get_close_matches(name.lower(), by_lower, n=1)
     return f"Did you mean {by_lower[close[0]]}?" if close else f"Choose from {', '.join(by_lower.values())}."
 
 
 class _KeyFilter:
-    """Walks a raw config, keeping the keys that our models know and noting what became of the others."""
+    """Walks a raw config. It keeps the keys that have a field, and collects errors and warnings for the others."""
 
     def __init__(self) -> None:
         self.problems: list[str] = []
@@ -68,7 +68,7 @@ class _KeyFilter:
         kept: dict[str, Any] = {}
         for key, value in raw.items():
             path = f"{prefix}{key}"
-            if str(key).startswith(("_", "//", "#", "$")) or key == "comment":  # JSON's stand-ins for comments
+            if str(key).startswith(("_", "//", "#", "$")) or key == "comment":  # keys that are used as comments
                 continue
             name = deepspeed_keys.RENAMED.get(path) or deepspeed_keys.DEPRECATED_OFFLOAD.get(path) or key
             if name != key and name in raw:

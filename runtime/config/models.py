@@ -42,13 +42,13 @@ def _count(value: Any) -> Any:
 
 
 def _size(value: Any) -> Any:
-    # Scripts compute sizes such as 0.9 * hidden * hidden, and the fraction means nothing.
+    # Scripts compute sizes such as 0.9 * hidden * hidden, so a fraction is rounded down.
     number = _number(value)
     return int(min(number, sys.maxsize)) if isinstance(number, float) and number >= 1 else number
 
 
 def _argument(value: Any) -> Any:
-    """An argument of an optimizer or scheduler, with text read as what it spells and 1e3 as a whole number."""
+    """An optimizer or scheduler argument. Quoted numbers and booleans are converted, and 1e3 becomes an int."""
     if isinstance(value, list | tuple):
         return [_argument(item) for item in value]
     if _lower(value) in ("true", "false"):

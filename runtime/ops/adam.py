@@ -1,4 +1,4 @@
-"""DeepSpeed's two Adams, with its arguments and defaults, on torch's fused kernel. Both run on any device."""
+"""DeepSpeed's FusedAdam and DeepSpeedCPUAdam, implemented with torch's fused Adam. Both run on any device."""
 
 from typing import Any
 

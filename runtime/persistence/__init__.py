@@ -1,1 +1,1 @@
-"""Saving and loading an engine. `ckptsvc.formats` owns the format and its commit; this package owns the tensors."""
+"""Saving and loading an engine. This package handles the tensors, and `ckptsvc.formats` the files."""

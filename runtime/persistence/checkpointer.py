@@ -1,4 +1,4 @@
-"""An engine's files: what its `save_checkpoint`, `load_checkpoint` and `save_16bit_model` come to."""
+"""The implementation of an engine's `save_checkpoint`, `load_checkpoint` and `save_16bit_model`."""
 
 import os
 from functools import cached_property
@@ -16,7 +16,7 @@ from ..sharding.model import ShardedModel
 from ..sharding.shard import shard_of
 from .coordinator import Coordinator
 from .loading import LoadOptions, load
-from .saving import PendingSave, SaveOptions, Saver
+from .saving import Saver
 from .state import RunState
 
 
@@ -26,35 +26,32 @@ class Checkpointer:
         return Coordinator()
 
     @cached_property
-    def _saver(self) -> Saver:
+    def saver(self) -> Saver:
         return Saver(self._coordinator)
 
-    def save(self, live: RunState, options: SaveOptions, in_background: bool) -> PendingSave | None:
-        return self._saver.save(live, options, in_background)
-
     def wait(self) -> None:
-        if "_saver" in vars(self):  # making one is collective, and waiting is not
-            self._saver.wait()
+        if "saver" in vars(self):  # creating a saver is collective, and one rank may wait alone
+            self.saver.wait()
 
     def close(self) -> None:
         try:
             self.wait()
         finally:
-            vars(self).pop("_saver", None)
+            vars(self).pop("saver", None)
             vars(self).pop("_coordinator", None)
 
     def load(self, live: RunState, run: str, tag: str | None, options: LoadOptions) -> tuple[str | None, Any]:
-        self._saver.join()
+        self.saver.join()
         loaded = load(live, self._coordinator, run, tag, options)
         if loaded is None:
             return None, None
-        self._saver.resumed_from.add(loaded[0] if os.path.isdir(loaded[0]) else os.path.dirname(loaded[0]))
+        self.saver.resumed_from.add(loaded[0] if os.path.isdir(loaded[0]) else os.path.dirname(loaded[0]))
         return loaded
 
     def save_full_model(self, model: ShardedModel, path: str, exclude_frozen: bool) -> None:
-        self._saver.join()
+        self.saver.join()
         if model.dp_group.size != dist.get_world_size():
-            raise CheckpointError("With an mpu no rank can gather the whole model. Use save_checkpoint.")
+            raise CheckpointError("With an mpu no rank can gather the full model. Use save_checkpoint.")
         live = model.module.state_dict(keep_vars=True)
         frozen = {name for name, value in live.items() if shard_of(value) and not value.requires_grad}
         state = model.full_state_dict() or {}
@@ -81,6 +78,6 @@ def _write_state_dict(state: dict[str, Any], path: str) -> None:
 
 
 def _untied(state: dict[str, Tensor]) -> dict[str, Tensor]:
-    """safetensors has no ties, and a strict `load_state_dict` wants every name."""
+    """Copy tied tensors: safetensors cannot share them, and a strict `load_state_dict` needs every name."""
     first = {id(tensor): name for name, tensor in reversed(state.items())}
     return {name: t.contiguous() if first[id(t)] == name else t.contiguous().clone() for name, t in state.items()}

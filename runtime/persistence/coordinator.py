@@ -1,4 +1,4 @@
-"""How all ranks come to one outcome, also from a background thread."""
+"""Runs the phases of a save or load so that all ranks succeed or all raise, also from a background thread."""
 
 import json
 from collections.abc import Callable
@@ -13,14 +13,14 @@ from ckptsvc.errors import CkptsvcError
 from ..collectives import collectives_for
 from ..errors import CheckpointError
 
-_TIMEOUT = timedelta(hours=1)  # the slowest rank's disk decides; a rank that dies is noticed at once
+_TIMEOUT = timedelta(hours=1)  # long enough for the slowest disk; a dead rank is noticed immediately
 
 
 class Coordinator:
-    """A gloo group that torch.distributed does not know of.
+    """Uses a gloo group that is not registered with torch.distributed.
 
-    So it neither mixes with the training's collectives nor ends when the script calls `destroy_process_group` while a
-    save is still running.
+    Its messages cannot mix with training's collectives, and it still works if the script calls `destroy_process_group`
+    while a save is running.
     """
 
     def __init__(self) -> None:
@@ -43,7 +43,8 @@ class Coordinator:
     ) -> Any:
         """Run `each` on every rank, then `first` on rank 0 with their results, and return its result on every rank.
 
-        Results are JSON. If either raises anywhere, every rank raises. Rank 0 runs `afterwards` before any goes on.
+        Results must be JSON values. If a function raises on any rank, every rank raises. Rank 0 runs `afterwards`
+        before the others are released, also after an error.
         """
         report, cause = _attempt(each, self.rank)
         try:
@@ -64,7 +65,7 @@ class Coordinator:
         return outcome["result"]
 
     def _gather(self, value: Any) -> list[Any]:
-        """Empty on the other ranks."""
+        """Every rank's value on rank 0, and an empty list elsewhere."""
         if self._group is None:
             return [json.loads(json.dumps(value))]
         text = json.dumps(value).encode()

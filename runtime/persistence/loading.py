@@ -1,4 +1,4 @@
-"""Resuming from any catalog, by name. Each rank reads its own fragments, so world size and stage are free."""
+"""Loads any checkpoint by parameter name. Each rank reads its own fragments, so world size and stage may differ."""
 
 import os
 from dataclasses import dataclass
@@ -41,9 +41,7 @@ def load(
     """The step folder and its client state, or None if the run has saved nothing yet."""
     model = live.model
     if any(shard.unsharded for shard in model.shards.values()):
-        raise PhaseError(
-            "load_checkpoint came inside GatheredParameters, whose weights would go stale. Leave it first."
-        )
+        raise PhaseError("load_checkpoint was called inside GatheredParameters. Call it after that block.")
     doing = f"Loading from {run}"
     folder, dp_roots = coordinator.run(doing, lambda: live.dp_root, lambda all: [_find(run, tag), sorted(set(all))])
     if folder is None:
@@ -57,7 +55,7 @@ def load(
 
     coordinator.run(doing, plan)
     try:
-        coordinator.run(doing, plans[0].apply, plans[0].settle)
+        coordinator.run(doing, plans[0].apply, plans[0].checksums.verify)
     except CheckpointError as error:
         raise CheckpointError(
             f"{error} The engine is partly loaded: load another checkpoint before using it."
@@ -91,18 +89,20 @@ def _open(folder: str, part: int, parts: int) -> Catalog:
         return read_part(store, [store.listing(folder)], part, parts)
     catalog = open_source(store, folder).catalog
     if parts > 1:
-        raise CheckpointError(f"{folder} holds a whole model, and the runtime cannot know how the mpu splits it.")
+        raise CheckpointError(
+            f"{folder} holds an unsplit model, and the runtime cannot know how the mpu would split it."
+        )
     return catalog
 
 
 class _Loading:
     def __init__(self, live: RunState, catalog: Catalog, options: LoadOptions) -> None:
-        """Raises for whatever does not fit, and changes nothing."""
+        """Match the checkpoint to the engine, and raise if they differ. Nothing is changed before `apply`."""
         self._live = live
         self._catalog = catalog
         self._options = options
         self._store = Store()
-        self._checks = SharedChecksums(catalog)
+        self.checksums = SharedChecksums(catalog)
         self._entries = state_entries(live.model)
         self._plan = match_names(catalog, self._entries, options.strict)
         self._trainer = live.trainer
@@ -112,37 +112,36 @@ class _Loading:
         self._same_ranks = catalog.training.world_size == dp_group.size
         self._extras = extras = read_extras(self._store, catalog, dp_group.rank if self._same_ranks else 0)
         with self._store.reader() as reader:
-            tensors = TorchReader(reader, audit := ChecksumVerifier(extras.checksums))
+            tensors = TorchReader(reader, verifier := ChecksumVerifier(extras.checksums))
             trees = [extras.client_state, extras.scheduler, extras.module, extras.random]
             self.client_state, self._scheduler, self._module, self._random = tensors.tree(trees)
-            audit.finish(reader, UnreadBytes.READ_IF_CHEAP)
-        self.warnings = [*catalog.warnings, *self._plan.warnings, *self._check_scheduler(), *self._check_the_rest()]
+            verifier.finish(reader, UnreadBytes.READ_IF_CHEAP)
+        self.warnings = [*catalog.warnings, *self._plan.warnings, *self._check_scheduler(), *self._other_warnings()]
 
     def apply(self) -> Any:
-        """Returns what `settle` needs of this rank."""
+        """Load this rank's state. Returns its checksum report for `checksums.verify`."""
         live, trainer = self._live, self._trainer
         live.model.sync_from_params()
         with self._store.reader() as reader, torch.no_grad():
-            tensors = TorchReader(reader, self._checks.audit)
+            tensors = TorchReader(reader, self.checksums.verifier)
             for shard, parameter in self._plan.parameters.items():
                 self._load_parameter(tensors, shard, parameter)
             buffers = {name: p for name, p in self._plan.buffers.items() if name not in self._module}
             for name, parameter in buffers.items():
                 self._set_entry(name, tensors.full(parameter.weight))
-            report = self._checks.report(reader)
+            report = self.checksums.report(reader)
             for name in self._module.keys() & {*self._plan.buffers, *self._entries.others}:
                 self._set_entry(name, self._module[name])
+        groups = trainer.updater.optimizer.param_groups if trainer else []
         if self._options.scheduler and self._scheduler is not None and hasattr(live.scheduler, "load_state_dict"):
             live.scheduler.load_state_dict(like(self._scheduler, live.scheduler.state_dict()))
-            # torch's schedulers leave the rate to the optimizer's state, which may not be wanted or may lack it.
+            # torch's schedulers do not set the learning rate when loaded, and the optimizer's state may not be loaded.
             rates = getattr(live.scheduler, "_last_lr", ())
-            for group, rate in zip(trainer.updater.optimizer.param_groups if trainer else (), rates, strict=False):
+            for group, rate in zip(groups, rates, strict=False):
                 group["lr"] = like(rate, group["lr"])
         if trainer is not None:
             trainer.zero_grad()
-            for group, settings in zip(
-                trainer.updater.optimizer.param_groups, self._plan.hyperparameters, strict=False
-            ):
+            for group, settings in zip(groups, self._plan.hyperparameters, strict=False):
                 group.update(settings)
             if self._options.optimizer and self._extras.loss_scaler:
                 trainer.scaler.load_state_dict(self._extras.loss_scaler)
@@ -150,13 +149,9 @@ class _Loading:
             self._restore_progress()
         return report
 
-    def settle(self, reports: list[Any]) -> None:
-        with self._store.reader() as reader:
-            self._checks.settle(reports, reader)
-
     def _load_parameter(self, tensors: TorchReader, shard: Shard, parameter: Parameter) -> None:
         restores_state = shard in self._plan.scalars
-        if restores_state:  # even if it is frozen now, since the script may let it train again
+        if restores_state:  # also if it is frozen now, because the script may unfreeze it
             assert self._trainer is not None
             self._trainer.updater.create_master(shard)
         tensors.read_fragment(parameter.weight, shard.split, shard.master or shard.weight, shard.assign_fragment)
@@ -185,8 +180,7 @@ class _Loading:
         live.samples = saved.samples or 0
         if self._random and self._same_ranks:
             restore_rng(live.device, self._random)
-        sampler = live.sampler
-        position = self._extras.position
+        sampler, position = live.sampler, self._extras.position
         if position.get("epoch") is not None and isinstance(sampler, EpochSampler):
             sampler.set_epoch(position["epoch"])
         if self._trainer is not None and self._options.optimizer:
@@ -197,7 +191,7 @@ class _Loading:
         if not self._options.scheduler or not hasattr(scheduler, "load_state_dict"):
             return []
         if self._scheduler is None:
-            return [f"The checkpoint has no scheduler, so {type(scheduler).__name__} stays where it is."]
+            return [f"The checkpoint has no scheduler, so {type(scheduler).__name__} keeps its current state."]
         live, saved = scheduler.state_dict(), self._scheduler
         # Private attributes come and go with torch's releases.
         public = {key for key in live if not str(key).startswith("_")} if isinstance(live, dict) else set()
@@ -208,17 +202,17 @@ class _Loading:
             )
         return []
 
-    def _check_the_rest(self) -> list[str]:
+    def _other_warnings(self) -> list[str]:
         warnings = []
         if self._extras.unreadable:
             warnings.append(
-                f"Pickled objects are never loaded, and stand as their class's name: {some(self._extras.unreadable)}."
+                f"Pickled objects are never loaded, and become their class names: {some(self._extras.unreadable)}."
             )
         if absent := [name for name in self._entries.others if name not in self._module]:
             warnings.append(f"The checkpoint has no value for {some(absent)}.")
         places = {*self._entries.others, *self._entries.tensors}
         if dropped := [name for name in self._module if name not in places]:
-            warnings.append(f"The model has no place for {some(dropped)}.")
+            warnings.append(f"The model has no entries named {some(dropped)}, so they were not loaded.")
         if self._options.progress and (advice := _batch_advice(self._catalog, self._live)):
             warnings.append(advice)
         return warnings

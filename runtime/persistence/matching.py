@@ -1,4 +1,4 @@
-"""How a checkpoint's names and states fit a live engine. Decided in full before anything is changed."""
+"""Matches a checkpoint's names and optimizer states to a live engine, before anything is changed."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -17,7 +17,7 @@ from ..training.trainer import Trainer
 from .state import EXTRA_STATE, StateEntries
 from .values import like
 
-# How the update is computed, which suits the machine that resumes and not the one that saved.
+# These choose the optimizer's kernel or list its parameters, so they belong to the resuming run.
 _NOT_RESTORED = ("fused", "foreach", "capturable", "differentiable", "params", "param_names")
 
 
@@ -26,7 +26,7 @@ class LoadPlan:
     parameters: dict[Shard, Parameter] = field(default_factory=dict)
     buffers: dict[str, Parameter] = field(default_factory=dict)
     scalars: dict[Shard, dict[str, Any]] = field(default_factory=dict)
-    """For each shard whose optimizer state is restored, its single values in the types that the optimizer uses."""
+    """For each shard whose optimizer state is restored, its scalar states such as `step`."""
     hyperparameters: list[dict[str, Any]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -57,15 +57,15 @@ def match_names(catalog: Catalog, entries: StateEntries, strict: bool) -> LoadPl
             plan.buffers[name] = parameter
     used = {parameter.name for parameters in saved.values() for parameter in parameters}
     extra = [p.name for p in catalog.stored if p.name not in used and p.name not in entries.others]
-    found = {"Misshapen": wrong_shape, "Missing from the checkpoint": missing, "Not in the model": extra}
-    account = " ".join(f"{kind}: {some(names, 20)}." for kind, names in found.items() if names)
-    if wrong_shape or (strict and account):
+    found = {"Different shape": wrong_shape, "Missing from the checkpoint": missing, "Not in the model": extra}
+    details = " ".join(f"{kind}: {some(names, 20)}." for kind, names in found.items() if names)
+    if wrong_shape or (strict and details):
         hint = "Build the model as it was saved." if wrong_shape else "To load the rest, pass load_module_strict=False."
-        raise CheckpointError(f"{catalog.path} does not fit the model, and nothing was loaded. {account} {hint}")
-    if account:
-        plan.warnings.append(f"Only a part of the model was loaded. {account}")
+        raise CheckpointError(f"{catalog.path} does not fit the model, and nothing was loaded. {details} {hint}")
+    if details:
+        plan.warnings.append(f"Only a part of the model was loaded. {details}")
     if left_out:
-        plan.warnings.append(f"These frozen weights were not saved, and keep their present values: {some(left_out)}.")
+        plan.warnings.append(f"These frozen weights were not saved, and keep their current values: {some(left_out)}.")
     return plan
 
 
@@ -125,5 +125,5 @@ def _hyperparameters(
 
 
 def restored_hyperparameters(saved: Mapping[str, Any], live: dict[str, Any]) -> dict[str, Any]:
-    """What a live group takes over from a saved one, in the types that it uses."""
+    """The saved hyperparameters to restore, converted to the types that the live group uses."""
     return {key: like(value, live.get(key)) for key, value in saved.items() if key not in _NOT_RESTORED}

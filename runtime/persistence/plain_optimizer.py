@@ -1,4 +1,4 @@
-"""Going on in one process, with an ordinary torch optimizer, from the state of a sharded run."""
+"""Loads the optimizer state of a sharded run into an ordinary torch optimizer, in one process."""
 
 import os
 from typing import Any
@@ -19,7 +19,7 @@ from ..errors import CheckpointError
 from .matching import restored_hyperparameters
 from .reading import TorchReader
 
-# An optimizer that lacks one of these, where the saved one has it, is of another kind.
+# If the saved optimizer has one of these and the live one does not, they are of different classes.
 _DISTINCTIVE_KEYS = {"betas", "momentum", "alpha", "rho", "lr_decay", "etas", "lambd"}
 
 
@@ -59,9 +59,9 @@ def _read_state_dict(store: Store, catalog: Catalog, optimizer: Optimizer, model
     saved = _match(optimizer, model, catalog)
     state_dict = optimizer.state_dict()
     state_dict["state"] = {}
-    audit = ChecksumVerifier(catalog.checksums)
+    verifier = ChecksumVerifier(catalog.checksums)
     with store.reader() as reader:
-        tensors = TorchReader(reader, audit)
+        tensors = TorchReader(reader, verifier)
         for live, group in zip(optimizer.param_groups, state_dict["param_groups"], strict=True):
             members = {index: saved[p] for index, p in zip(group["params"], live["params"], strict=True) if p in saved}
             group.update(_hyperparameters(catalog, list(members.values()), live))
@@ -69,7 +69,7 @@ def _read_state_dict(store: Store, catalog: Catalog, optimizer: Optimizer, model
                 states = {name: tensors.full(tensor) for name, tensor in parameter.states.items()}
                 if states or parameter.scalars:
                     state_dict["state"][index] = {**parameter.scalars, **states}
-        audit.finish(reader, UnreadBytes.READ)
+        verifier.finish(reader, UnreadBytes.READ)
     return state_dict
 
 
@@ -115,8 +115,8 @@ def _hyperparameters(catalog: Catalog, members: list[Parameter], live: dict[str,
             f"{members[0].name} and {other.name} are in one group of the optimizer, but had different hyperparameters "
             f"in {catalog.path}. Group the parameters as the run did: `ckptsvc inspect` shows how."
         )
-    if foreign := sorted(settings.keys() & _DISTINCTIVE_KEYS - live.keys()):
+    if unknown := sorted(settings.keys() & _DISTINCTIVE_KEYS - live.keys()):
         raise CheckpointError(
-            f"{catalog.path} is from an optimizer with {some(foreign)}. Use the kind that the run used."
+            f"{catalog.path} is from an optimizer with {some(unknown)}. Use the kind that the run used."
         )
     return restored_hyperparameters(settings, live)

@@ -1,4 +1,4 @@
-"""Loads Hugging Face weights into a sharded model, each rank reading only what it holds."""
+"""Hugging Face models: loading pretrained weights into a sharded model, and the config files to save with one."""
 
 import json
 import os
@@ -44,7 +44,7 @@ def load_pretrained(model: nn.Module, path: str | os.PathLike[str], *, allow_mis
 
 
 def model_files(module: nn.Module) -> dict[str, bytes]:
-    """Of the first Hugging Face model in `module`, which a script may have wrapped in a module of its own."""
+    """The config files of the first Hugging Face model in `module`, which may be a script's own wrapper."""
     files = {}
     for part in module.modules():
         adapters = vars(part).get("peft_config")
@@ -91,7 +91,7 @@ def _plan(module: nn.Module, stored: dict[str, Stored], allow_missing: list[str]
     obsolete = getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ()  # such as GPT-2's causal masks
     unused = [name for name in by_name if name not in targets and not any(re.search(key, name) for key in obsolete)]
     if missing or wrong_shape:
-        found = {"Missing": missing, "In another shape": wrong_shape, "In the files but not in the model": unused}
+        found = {"Missing": missing, "Different shape": wrong_shape, "In the files but not in the model": unused}
         raise CheckpointError(
             "The weights do not fit the model, and nothing was loaded. "
             + "".join(f"{kind}: {some(names)}. " for kind, names in found.items() if names)

@@ -1,4 +1,4 @@
-"""A catalog's tensors into torch's memory, checked as they are read."""
+"""Reads a checkpoint's tensors into torch tensors, and verifies their checksums."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,19 +8,19 @@ import torch
 from ckptsvc.catalog import Catalog, Tensor
 from ckptsvc.reading import ChecksumVerifier, TensorReader, UnreadBytes
 from ckptsvc.reading.checksums import ChecksumRecorder
-from ckptsvc.storage import Reader
+from ckptsvc.storage import Reader, Store
 
 from ..memory import as_bytes
 from ..offload import FlatBuffer, MemoryBuffer
 from ..sharding.shard import Split
 from .values import torch_dtype
 
-_WINDOW = 1 << 18  # elements; small enough to be in the processor's cache still for the checksum and the cast
+_CHUNK = 1 << 18  # elements; small enough to stay in the CPU's cache for the checksum and the cast
 
 
 class TorchReader:
-    def __init__(self, reader: Reader, audit: ChecksumVerifier) -> None:
-        self._tensors = TensorReader(reader, audit)
+    def __init__(self, reader: Reader, verifier: ChecksumVerifier) -> None:
+        self._tensors = TensorReader(reader, verifier)
 
     def full(self, tensor: Tensor) -> torch.Tensor:
         values = torch.empty(tensor.shape, dtype=torch_dtype(tensor.dtype), device="cpu")
@@ -38,13 +38,13 @@ class TorchReader:
     def read_fragment(
         self, tensor: Tensor, split: Split, buffer: FlatBuffer, write: Callable[[torch.Tensor, int], None]
     ) -> None:
-        """Pass this rank's fragment to `write` in windows, read straight into `cell` where that is host memory."""
+        """Pass this rank's fragment to `write` in chunks. It is read directly into `buffer` if that is host memory."""
         dtype = torch_dtype(tensor.dtype)
         in_place = isinstance(buffer, MemoryBuffer) and buffer.tensor.device.type == "cpu" and buffer.dtype == dtype
         buffer.wait_for_copy()
-        spare = torch.empty(0 if in_place else min(_WINDOW, split.fragment_numel), dtype=dtype, device="cpu")
-        for start in range(0, split.fragment_numel, _WINDOW):
-            stop = min(start + _WINDOW, split.fragment_numel)
+        spare = torch.empty(0 if in_place else min(_CHUNK, split.fragment_numel), dtype=dtype, device="cpu")
+        for start in range(0, split.fragment_numel, _CHUNK):
+            stop = min(start + _CHUNK, split.fragment_numel)
             values = buffer.read(start, stop) if in_place else spare[: stop - start]
             self._fill(tensor, split.start + start, values)
             write(values, start)
@@ -54,28 +54,26 @@ class TorchReader:
 
 
 class SharedChecksums:
-    """Checksums of what all ranks read together.
+    """Verifies the checksums of what all ranks read together.
 
-    A rank checks our own small blocks by itself. DeepSpeed has one CRC for a whole partition, of which every rank reads
-    a part, so the ranks note their parts' CRCs and the first combines them.
+    Native checkpoints have one for each small block, which a rank verifies alone. DeepSpeed's have one CRC for a
+    partition, of which each rank reads a part. Then the ranks record the CRCs of their parts, and rank 0 combines them.
     """
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
         in_blocks = all(checksums.is_blockwise for checksums in catalog.checksums.values())
-        self.audit = (ChecksumVerifier if in_blocks else ChecksumRecorder)(catalog.checksums)
+        self.verifier = (ChecksumVerifier if in_blocks else ChecksumRecorder)(catalog.checksums)
 
     def report(self, reader: Reader) -> list[list[int]]:
-        self.audit.finish(reader, UnreadBytes.SKIP)
+        self.verifier.finish(reader, UnreadBytes.SKIP)
         numbers = {file: number for number, file in enumerate(self._catalog.files)}
-        return (
-            [[numbers[file], *rest] for file, *rest in self.audit.pieces]
-            if isinstance(self.audit, ChecksumRecorder)
-            else []
-        )
+        pieces = self.verifier.pieces if isinstance(self.verifier, ChecksumRecorder) else []
+        return [[numbers[file], *rest] for file, *rest in pieces]
 
-    def settle(self, reports: list[list[list[int]]], reader: Reader) -> None:
-        audit, files = ChecksumVerifier(self._catalog.checksums), self._catalog.files
+    def verify(self, reports: list[list[list[int]]]) -> None:
+        verifier, files = ChecksumVerifier(self._catalog.checksums), self._catalog.files
         for pieces in reports:
-            audit.merge(((files[number], index, start, stop, crc) for number, index, start, stop, crc in pieces), 0)
-        audit.finish(reader, UnreadBytes.READ_IF_CHEAP)
+            verifier.merge(((files[number], index, start, stop, crc) for number, index, start, stop, crc in pieces), 0)
+        with Store().reader() as reader:
+            verifier.finish(reader, UnreadBytes.READ_IF_CHEAP)

@@ -1,4 +1,4 @@
-"""A save from start to end: agree, write, commit, prune. The last three may run in the background."""
+"""Saving: check that the ranks agree, write, commit, delete old checkpoints. All but the check may run in a thread."""
 
 import atexit
 import os
@@ -24,7 +24,7 @@ from .pretrained import model_files
 from .snapshot import Snapshot
 from .state import RunState
 
-_SPARE_BYTES = 1 << 16  # bytes, for client state that gets longer
+_SPARE_BYTES = 1 << 16  # so that the buffer can be reused when the client state grows
 _UNREPORTED: set["PendingSave"] = set()
 
 
@@ -82,7 +82,11 @@ class PendingSave:
 
 @atexit.register
 def _fail_the_process_for_unreported_errors() -> None:
-    """An exception in an exit handler is only printed, and a scheduler would take the job for a success."""
+    """Exit with status 1 if a background save failed and the script never waited for it.
+
+    Python ignores exceptions and `sys.exit` in exit handlers, so only `os._exit` can change the status. It would skip
+    the other handlers, so they are run first.
+    """
     if _UNREPORTED:
         for pending in _UNREPORTED:
             print(f"CheckpointError: {pending._error}", file=sys.stderr)
@@ -105,7 +109,7 @@ class Saver:
             self._pending.wait()
 
     def join(self) -> None:
-        """Free the coordinator. An error stays for whoever waits."""
+        """Wait for a background save to end. Its error is kept for `wait`."""
         if self._pending is not None:
             self._pending._thread.join()
 
@@ -114,7 +118,7 @@ class Saver:
         copied = threading.Event()
 
         def prepare() -> Any:
-            self.wait()  # inside the decision, since some ranks may have taken its error already
+            self.wait()  # here, so that all ranks raise even if some have already seen the error
             options.check()
             snapshot = Snapshot(live, options.client_state, options.exclude_frozen)
             data = self._start_copy(live.device, snapshot, copied) if in_background else snapshot.pieces
@@ -126,7 +130,7 @@ class Saver:
             if in_background:
                 self._pending = PendingSave(jobs[0].run)
         except BaseException:
-            copied.set()  # no copy will come, and training must not wait for one
+            copied.set()  # nothing will be copied, so training must not wait
             raise
         trainer = live.trainer
         if trainer is not None and trainer.phase is not Phase.NO_GRADIENTS:
@@ -150,7 +154,7 @@ class Saver:
 
         def finish() -> list[Tensor]:
             try:
-                get_accelerator().set_device(device.index or 0)  # a new thread starts on the first
+                get_accelerator().set_device(device.index or 0)  # a new thread starts on GPU 0
                 SideStream(device).run(copy_the_rest)()
             finally:
                 copied.set()
@@ -171,7 +175,7 @@ def _require_agreement(reports: list[dict[str, Any]]) -> None:
 
 
 class _Job:
-    """Holds all that it needs, so that training may go on while it runs."""
+    """One save. It copies what it needs from the engine, so training can continue while it runs."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""What one rank saves: a plan made from shapes alone, and then the bytes that it calls for."""
+"""What one rank saves: the file's layout, planned from shapes alone, and then its bytes."""
 
 import hashlib
 import json
@@ -25,19 +25,21 @@ from ..sharding.shard import Shard, Split, shard_of
 from .state import RunState, capture_rng, state_entries
 from .values import is_storable, plain, stored_dtype
 
-_WINDOW = 1 << 22  # elements that leave a device or an offload file at a time
+_CHUNK = 1 << 22  # elements read from a GPU or an offload file at a time
 
 
 class _Range(NamedTuple):
     buffer: FlatBuffer
     start: int
     stop: int
-    private: bool = False  # only the runtime can change it, and so can wait for a copy first
+    private: bool = False  # scripts cannot write to it directly, so writes can wait for a background copy
 
 
 class Snapshot:
     def __init__(self, live: RunState, client_state: Any, exclude_frozen: bool) -> None:
-        """Raises for whatever cannot be saved. It refers to the live tensors until `pieces` has been run through."""
+        """Raises if something cannot be saved. It refers to the live tensors, which must not change until they are
+        read.
+        """
         self._live = live
         self._dp_group = live.model.dp_group
         self._sources: dict[str, _Range] = {}
@@ -54,7 +56,7 @@ class Snapshot:
         for name, tensor in entries.tensors.items():
             if (shard := shard_of(tensor)) is None:
                 buffers[name] = tensor
-                specs[name] = ParameterSpec("buffer", {WEIGHT: self._full(name, WEIGHT, tensor)})
+                specs[name] = ParameterSpec("buffer", {WEIGHT: self._add_full(name, WEIGHT, tensor)})
             elif not exclude_frozen or shard.master is not None or tensor.requires_grad:
                 specs[name] = self._parameter(name, shard)
         if not isinstance(client_state, dict):
@@ -71,12 +73,14 @@ class Snapshot:
 
     @property
     def layout_digest(self) -> str:
-        """Equal on the data-parallel ranks, or else one offset could not describe the rows of them all."""
-        rows = [(n, s, t.dtype.name, t.shape) for n, p in self._specs.items() for s, t in p.tensors.items() if t.split]
-        return hashlib.sha256(json.dumps(rows).encode()).hexdigest()
+        """A hash of the sharded tensors. It must be equal on all ranks, as the manifest stores one offset for each."""
+        sharded = [
+            (n, s, t.dtype.name, t.shape) for n, p in self._specs.items() for s, t in p.tensors.items() if t.split
+        ]
+        return hashlib.sha256(json.dumps(sharded).encode()).hexdigest()
 
     def describe_part(self) -> dict[str, Any]:
-        """The manifest's entry for this rank's part of the model, but for its files."""
+        """The manifest's entry for this rank's part of the model, without its files."""
         described = self.plan.describe_parameters()
         names = self._first_names
         return {
@@ -122,9 +126,9 @@ class Snapshot:
         return (piece for entry in self.plan.entries for piece in self._pieces_of(entry))
 
     def start_copy(self, buffer: Tensor, copied: threading.Event) -> Callable[[], None]:
-        """Copy into `buffer` what the script could change at any time, and return the function that copies the rest.
+        """Copy into `buffer` the tensors that a script can write to, and return a function that copies the rest.
 
-        The rest is held as it is until `copied` is set, so it can be copied beside the next forward and backward.
+        Writes to the rest wait until `copied` is set, so that copy can overlap with the next forward and backward.
         """
         offsets = accumulate((entry.size for entry in self.plan.entries), initial=0)
         placed = list(zip(self.plan.entries, offsets, strict=False))
@@ -142,8 +146,8 @@ class Snapshot:
 
     def _pieces_of(self, entry: Entry) -> Iterator[Tensor]:
         buffer, start, stop, _ = self._sources[entry.name]
-        for first in range(start, stop, _WINDOW):
-            yield as_bytes(buffer.read(first, min(first + _WINDOW, stop)))
+        for first in range(start, stop, _CHUNK):
+            yield as_bytes(buffer.read(first, min(first + _CHUNK, stop)))
         if padding := entry.size - (stop - start) * entry.dtype.size:
             yield torch.zeros(padding, dtype=torch.uint8, device="cpu")
 
@@ -153,7 +157,7 @@ class Snapshot:
         scalars: dict[str, Any] = {}
         for state, value in shard.scalars.items():
             if isinstance(value, Tensor) and value.dim():  # such as Adafactor's statistics of rows
-                tensors[state] = self._full(name, state, value)
+                tensors[state] = self._add_full(name, state, value)
             elif '"<' in json.dumps(scalars.setdefault(state, plain(value))):
                 raise CheckpointError(f"The optimizer's {state} of {name} is neither a tensor nor plain values.")
         if shard.master is None and not shard.param.requires_grad:
@@ -162,15 +166,15 @@ class Snapshot:
         return ParameterSpec("trainable", tensors, scalars, self._group_of.get(shard))
 
     def _add_shard(self, name: str, state: str, shard: Shard, buffer: FlatBuffer) -> TensorSpec:
-        """In stage 0 each rank has everything, and still writes only its row."""
+        """In stage 0 a rank holds the full tensor, but still writes only its shard."""
         spec = TensorSpec(stored_dtype(buffer.dtype, name), tuple(shard.shape))
-        row = Split(shard.split.numel, self._dp_group.size, self._dp_group.rank)
-        start, stop = row.start - shard.split.start, row.stop - shard.split.start
+        own = Split(shard.split.numel, self._dp_group.size, self._dp_group.rank)
+        start, stop = own.start - shard.split.start, own.stop - shard.split.start
         private = shard.partitioned or buffer is not shard.weight
         self._sources[key_of(name, state, spec)] = _Range(buffer, start, stop, private)
         return spec
 
-    def _full(self, name: str, state: str, tensor: Tensor) -> TensorSpec:
+    def _add_full(self, name: str, state: str, tensor: Tensor) -> TensorSpec:
         if not is_storable(tensor):
             raise CheckpointError(f"{name} is not a dense tensor of a dtype that safetensors has. Make it one.")
         spec = TensorSpec(stored_dtype(tensor.dtype, name), tuple(tensor.shape), split=False)

@@ -49,7 +49,7 @@ class StateEntries:
     first_names: dict[str, str] = field(default_factory=dict)
     """Every name of a tensor, in the state dict's order."""
     others: dict[str, Any] = field(default_factory=dict)
-    """What modules give as their extra state, where that is no tensor."""
+    """Modules' extra state that is not a tensor."""
 
 
 def state_entries(model: ShardedModel) -> StateEntries:

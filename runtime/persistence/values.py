@@ -1,4 +1,4 @@
-"""Between torch's values and the format's: dtypes and plain settings."""
+"""Conversions between torch's dtypes and values and those of the checkpoint format."""
 
 import math
 from collections import Counter
@@ -32,7 +32,7 @@ def is_storable(tensor: Tensor) -> bool:
 
 
 def plain(value: Any) -> Any:
-    """A hyperparameter or a single value of the optimizer's state, as JSON holds it."""
+    """A hyperparameter or scalar optimizer state as a JSON value."""
     if isinstance(value, Tensor | np.generic) and math.prod(value.shape) == 1:
         return plain(value.item())
     if isinstance(value, list | tuple):
@@ -45,7 +45,7 @@ def plain(value: Any) -> Any:
 
 
 def like(saved: Any, live: Any) -> Any:
-    """A saved value with the types of the live one that it replaces. One that could not be saved stays as it is."""
+    """`saved`, converted to the types of `live`. Where a value could not be saved, the live one is kept."""
     if isinstance(saved, str) and not isinstance(live, str):
         if saved in ("inf", "-inf", "nan"):
             return like(float(saved), live)

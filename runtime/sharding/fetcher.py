@@ -1,11 +1,10 @@
-"""Stage 3: which partitioned weights are whole right now, and which to gather next.
+"""Stage 3: decides which partitioned weights are gathered, and prefetches the next ones.
 
-A *pass* is one forward or one backward. Its *trace* is the order in which it used weights, and the
-next pass of the same kind is expected to repeat that. The trace only steers prefetch and reuse: a
-pass that departs from it is slower, never wrong. Every decision depends on the order of uses alone,
-so ranks that use weights in the same order issue the same collectives.
+A *pass* is one forward or one backward. Its *trace* is the order in which it used weights. The trace of the last pass
+of the same kind guides prefetching and reuse, so a pass in another order is slower, but still correct. Decisions depend
+only on the order of uses, so ranks that use weights in the same order issue the same collectives.
 
-A gathered buffer is freed by dropping the reference to it. Whatever still views it keeps it valid.
+A gathered buffer is freed by dropping the reference to it, so views of it stay valid.
 """
 
 from bisect import bisect_left
@@ -19,6 +18,7 @@ from torch import Tensor
 
 from ..accelerator import Wait
 from ..collectives import Collectives
+from ..config import ZeroConfig
 from ..errors import PartitionedParameterError
 from .shard import Shard, start_gather
 
@@ -45,25 +45,17 @@ class _Trace:
 
 @dataclass
 class _Gathered:
-    rows: Tensor
+    flat: Tensor
     wait: Wait | None
     holds: int = 0
     version: int = 0
 
 
-@dataclass(frozen=True)
-class FetchLimits:
-    """In elements."""
-
-    prefetch: int
-    live: int
-    reuse_distance: int
-
-
 class Fetcher:
-    def __init__(self, shards: Sequence[Shard], shard_group: Collectives, limits: FetchLimits) -> None:
+    def __init__(self, shards: Sequence[Shard], shard_group: Collectives, zero: ZeroConfig, prefetch: int) -> None:
         self._shard_group = shard_group
-        self._limits = limits
+        self._zero = zero
+        self._prefetch = prefetch
         self._tags = {shard: tag for tag, shard in enumerate(shards, 1)}
         self._gathered: dict[Shard, _Gathered] = {}
         self._by_address: dict[int, Shard] = {}
@@ -89,19 +81,19 @@ class Fetcher:
             self._drop(shard)
 
     def acquire(self, shards: Sequence[Shard]) -> list[Tensor]:
-        """The whole weights, which stay gathered until `release`. Collective."""
+        """The full weights, which stay gathered until `release`. Collective."""
         self._request(shards)
         for shard in shards:
             self._gathered[shard].holds += 1
         if self._kind is not None:
             self._advance(shards)
-        return [shard.shaped(self._wait_for(shard).rows) for shard in shards]
+        return [shard.shaped(self._wait_for(shard).flat) for shard in shards]
 
-    def release(self, shard: Shard, settled: bool = False) -> None:
-        """Undo one `acquire`. `settled` says that the caller has dealt with any change to the gathered weight."""
+    def release(self, shard: Shard, edits_handled: bool = False) -> None:
+        """Undo one `acquire`. `edits_handled` stops changes to the gathered weight from being kept."""
         gathered = self._gathered[shard]
-        if settled:
-            gathered.version = gathered.rows._version + shard.version
+        if edits_handled:
+            gathered.version = gathered.flat._version + shard.version
         gathered.holds -= 1
         if not gathered.holds and not self._is_reused_soon(shard):
             self._drop(shard)
@@ -131,14 +123,14 @@ class Fetcher:
             position = trace.next_use(shard, self._cursor)
             if position is not None:
                 self._skip_to(position)
-        # Topping up only when half of the window is used makes for fewer, larger collectives.
+        # Prefetch again only when half of the prefetched weights are used, for fewer and larger collectives.
         start = stop = max(self._prefetched, self._cursor)
-        if 2 * trace.distance(self._cursor, start) > self._limits.prefetch:
+        if 2 * trace.distance(self._cursor, start) > self._prefetch:
             return
         while (
             stop < len(trace.uses)
-            and trace.distance(self._cursor, stop) < self._limits.prefetch
-            and self._live + trace.distance(start, stop + 1) <= self._limits.live
+            and trace.distance(self._cursor, stop) < self._prefetch
+            and self._live + trace.distance(start, stop + 1) <= self._zero.stage3_max_live_parameters
         ):
             stop += 1
         self._prefetched = stop
@@ -153,9 +145,9 @@ class Fetcher:
 
     def _is_reused_soon(self, shard: Shard) -> bool:
         position = self._trace.next_use(shard, self._cursor)
-        if position is None or self._live > self._limits.live:
+        if position is None or self._live > self._zero.stage3_max_live_parameters:
             return False
-        return self._trace.distance(self._cursor, position) <= self._limits.reuse_distance
+        return self._trace.distance(self._cursor, position) <= self._zero.stage3_max_reuse_distance
 
     def _request(self, shards: Sequence[Shard]) -> None:
         missing = [shard for shard in dict.fromkeys(shards) if shard not in self._gathered]
@@ -164,9 +156,9 @@ class Fetcher:
         # With a tag for each weight, gloo ranks that disagree time out. NCCL has no tags: see `sum_checked`.
         with torch.inference_mode(False):
             buffers, wait = start_gather([shard.weight for shard in missing], self._shard_group, self._tags[missing[0]])
-        for shard, rows in zip(missing, buffers, strict=True):
-            self._gathered[shard] = _Gathered(rows, wait)
-            self._by_address[rows.untyped_storage()._cdata] = shard
+        for shard, flat in zip(missing, buffers, strict=True):
+            self._gathered[shard] = _Gathered(flat, wait)
+            self._by_address[flat.untyped_storage()._cdata] = shard
             self._live += shard.split.numel
             self._history = (self._history * 1_000_003 + self._tags[shard]) % _HISTORIES
 
@@ -175,12 +167,12 @@ class Fetcher:
         if gathered.wait is not None:
             gathered.wait()
             gathered.wait = None
-            gathered.version = gathered.rows._version + shard.version
+            gathered.version = gathered.flat._version + shard.version
         return gathered
 
     def _drop(self, shard: Shard) -> None:
         gathered = self._wait_for(shard)
-        if gathered.version != gathered.rows._version + shard.version:  # the model changed it in place
-            shard.copy_edits(shard.shaped(gathered.rows))
-        del self._gathered[shard], self._by_address[gathered.rows.untyped_storage()._cdata]
+        if gathered.version != gathered.flat._version + shard.version:  # the model changed it in place
+            shard.copy_edits(shard.shaped(gathered.flat))
+        del self._gathered[shard], self._by_address[gathered.flat.untyped_storage()._cdata]
         self._live -= shard.split.numel

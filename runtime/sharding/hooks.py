@@ -39,7 +39,7 @@ class _AttachGradient(torch.autograd.Function):
 
 
 class _ModuleHook:
-    """A hook that a copy of the module does not inherit, so that a gathered model can be copied or pickled."""
+    """A hook that does nothing in a copy of the module, so that a gathered model can be copied or pickled."""
 
     def __init__(self, action: Callable[[nn.Module], None] | None = None) -> None:
         self._action = action
@@ -59,7 +59,7 @@ class GatherHooks:
         self._before_forward = before_forward
         self._calls: list[_Call] = []
         self._in_backward = False
-        self._loss_is_open = False  # between a training forward and its backward
+        self._awaits_backward = False  # between a training forward and its backward
         self._shards: dict[nn.Module, list[Shard]] = {}
         self._handles = []
         for module in root.modules():
@@ -84,7 +84,7 @@ class GatherHooks:
 
     def can_gather(self, differentiable: bool) -> bool:
         """Whether every rank can be expected to be running this same code, as a gather requires."""
-        builds_loss = self._loss_is_open and differentiable and torch.is_grad_enabled()
+        builds_loss = self._awaits_backward and differentiable and torch.is_grad_enabled()
         return bool(self._calls) or self._in_backward or builds_loss
 
     def gather_for_op(self, placeholder: Tensor) -> Tensor:
@@ -108,13 +108,13 @@ class GatherHooks:
             yield
         finally:
             self.unwind()
-            self._in_backward = self._loss_is_open = False
+            self._in_backward = self._awaits_backward = False
             for shard in keep_gathered:
                 self.fetcher.release(shard)
             self.fetcher.end_pass()
 
     def unwind(self) -> None:
-        """Close the calls that an interrupt left open; torch runs no forward hooks for one."""
+        """Reshard the modules whose forward was interrupted. torch runs no forward hooks after a KeyboardInterrupt."""
         while self._calls:
             self._leave(self._calls[-1].module)
 
@@ -122,7 +122,7 @@ class GatherHooks:
         if not self._calls and not self._in_backward:
             self._before_forward()
             self.fetcher.begin_pass(module)
-            self._loss_is_open = self._loss_is_open or torch.is_grad_enabled()
+            self._awaits_backward = self._awaits_backward or torch.is_grad_enabled()
         call = _Call(module, self._saved.scope())
         call.saving.__enter__()
         self._calls.append(call)
@@ -132,7 +132,10 @@ class GatherHooks:
                 shard.unshard(full)
                 call.unsharded[shard] = full
         for shard in self._shards[module]:
-            if shard.partitioned or shard.master not in (None, shard.weight):  # a change must reach another copy
+            if shard.partitioned or shard.master not in (
+                None,
+                shard.weight,
+            ):  # writes must reach the shard or the master
                 own_class = call.own_classes[shard] = type(shard.param)
                 shard.param.__class__ = _watching(own_class)
 

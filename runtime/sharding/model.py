@@ -1,4 +1,4 @@
-"""A model's parameters as shards: how each is placed, and how replicas are kept up to date."""
+"""A model whose parameters are sharded, and the all-gather that updates its replicated ones."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from ..errors import ConfigError
 from ..log import warn
 from ..memory import HeapTrimmer
 from ..offload import OffloadBackend, open_backend
-from .fetcher import Fetcher, FetchLimits
+from .fetcher import Fetcher
 from .hooks import GatherHooks
 from .partitioned import PartitionedShard
 from .shard import ReplicatedShard, Shard, Split, gather_full, shard_of
@@ -23,14 +23,14 @@ from .shard import ReplicatedShard, Shard, Split, gather_full, shard_of
 _CASTABLE = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
 
-_VECTOR = 64  # Updates are cut at multiples of this, so that where a cut falls never changes how a kernel rounds.
+_VECTOR = 64  # Updates are split at multiples of this, so that a split never changes a vectorized kernel's rounding.
 _HOST_UPDATE = 4_000_000
 _DEVICE_UPDATE = 64_000_000
 
 
 @dataclass(frozen=True)
 class Limits:
-    """In elements. The config's sizes are upper limits: beyond what the back end can use, they only cost memory."""
+    """Sizes of the working buffers, in elements: the config's sizes, capped where more would not be faster."""
 
     reduce: int
     gather: int
@@ -82,10 +82,7 @@ class ShardedModel:
         self._place_parameters(named, config.dtype, backend)
         self.hooks: GatherHooks | None = None
         if self.zero.stage == 3:
-            limits = FetchLimits(
-                self.limits.prefetch, self.zero.stage3_max_live_parameters, self.zero.stage3_max_reuse_distance
-            )
-            fetcher = Fetcher(list(self.shards.values()), self.shard_group, limits)
+            fetcher = Fetcher(list(self.shards.values()), self.shard_group, self.zero, self.limits.prefetch)
             self.hooks = GatherHooks(module, fetcher, self.refresh_stale_replicas)
             self._on_close.append(self.hooks.remove)
 
@@ -98,7 +95,7 @@ class ShardedModel:
         self._on_close.append(callback)
 
     def close(self) -> None:
-        """Take every hook off the module and free the training state. The weights stay as they are."""
+        """Remove all hooks and free the training state. The weights stay as they are."""
         while self._on_close:
             self._on_close.pop()()
         self.hooks = None
@@ -110,21 +107,21 @@ class ShardedModel:
         new = [name for name, p in self.module.named_parameters() if p.requires_grad and shard_of(p) is None]
         if not self._new_parameters.issuperset(new):
             self._new_parameters.update(new)
-            warn(f"These parameters came after initialize and do not train: {some(new)}. Call initialize again.")
+            warn(f"These parameters were added after initialize and do not train: {some(new)}. Call initialize again.")
 
     def sync_from_params(self) -> None:
         for shard in self.shards.values():
             shard.sync_from_param()
 
     def gather_replicas(self, shards: Iterable[Shard] | None = None) -> None:
-        """Bring every rank's replicas up to date with the rows that their owners hold. Collective."""
+        """All-gather each replicated weight from the ranks' shards. Collective."""
         chosen = self.shards.values() if shards is None else shards
         replicas = [shard.replica for shard in chosen if isinstance(shard, ReplicatedShard)]
         for batch in batches(replicas, self.shard_group.packed_size, self.limits.gather):
             self.shard_group.all_gather(batch)()
 
     def mark_replicas_stale(self) -> None:
-        """Have `gather_replicas` run before the next stage 3 forward, even if no other rank asks for it."""
+        """Make all ranks run `gather_replicas` before the next stage 3 forward."""
         self._replicas_stale = True
 
     def refresh_stale_replicas(self) -> None:

@@ -38,7 +38,7 @@ _CONVERSIONS = frozenset({"to", "cpu", "cuda", "float", "half", "bfloat16", "dou
 
 
 class ZeroParamStatus(Enum):
-    """DeepSpeed's scripts gather the parameters that have a `ds_id` and are NOT_AVAILABLE, as every stand-in is."""
+    """DeepSpeed's scripts gather the parameters that have a `ds_id` and are NOT_AVAILABLE, as every placeholder is."""
 
     AVAILABLE = 1
     NOT_AVAILABLE = 2
@@ -186,10 +186,10 @@ def _intercept(cls: type, func: Callable[..., Any], types: Any, args: Any = (), 
     if shards[0].owner is None and active_inits and name not in _MEMORY:
         active_inits[-1].make_plain(shards, tensors)
         return _call_with(lambda view: shard_of_placeholder(view).param.detach(), func, args, kwargs)
-    # Logging and saving, which one rank may do alone, go through `data` or `detach`.
+    # One rank may log or save alone, through `data` or `detach`. That must raise, and not start a gather.
     differentiable = name not in ("data", "detach", *_MEMORY) and any(shards[0].param is tensor for tensor in tensors)
     if gatherer is not None and gatherer.can_gather(differentiable and name != "data="):
-        # A change reaches the shard only if it moves the gathered weight's version, which `data` would hide.
+        # Unlike `data`, `detach` shares the version counter, by which the fetcher notices writes.
         if name == "data":
             return gatherer.gather_for_op(args[0]).detach()
         if name != "data=":
@@ -256,7 +256,7 @@ def _refuse(shard: PartitionedShard, action: str) -> NoReturn:
     else:
         hint = (
             "On every rank, use `with runtime.zero.GatheredParameters(params):` around this code, "
-            "or take a whole copy with engine.consolidated_state_dict()."
+            "or take a full copy with engine.consolidated_state_dict()."
         )
     raise PartitionedParameterError(
         f"{shard.name} {tuple(shard.shape)} is partitioned across ranks, and {action} needs all of its values. {hint}"

@@ -71,7 +71,7 @@ class SavedWeights:
 
 
 class _PackAlias:
-    """Hands another hook an alias of each parameter, since the parameter itself is about to lose its values."""
+    """Gives another pack hook a detached view of a parameter, which keeps its values after a reshard."""
 
     def __init__(self, pack: Callable[[Tensor], Any]) -> None:
         self._pack = pack

@@ -18,7 +18,7 @@ _ELEMENTWISE = (
     *(optim.Adam, optim.AdamW, optim.SGD, optim.Adagrad, optim.Adadelta, optim.Adamax, optim.ASGD, optim.NAdam),
     *(optim.RAdam, optim.RMSprop, optim.Rprop, FusedAdam, DeepSpeedCPUAdam, FusedLion),
 )
-_WHOLE_TENSOR = {
+_NOT_ELEMENTWISE = {
     "muon": "it orthogonalises whole matrices",
     "adafactor": "it keeps statistics for each row and column",
     "lamb": "it scales each tensor's update by that tensor's norm",
@@ -33,23 +33,23 @@ _PIECES = [slice(0, 13), slice(13, 48)]
 
 
 class Granularity(Enum):
-    """How finely an optimizer's work can be cut without changing the result."""
+    """How an optimizer's update can be split without changing the result."""
 
-    WINDOWS = "flat pieces, over any number of calls of `step`"
+    CHUNKS = "flat pieces, over any number of calls of `step`"
     ONE_CALL = "flat pieces, but `step` counts its calls"
-    WHOLE = "only whole tensors in their own shape"
+    FULL = "only full tensors in their own shape"
 
 
 def granularity(optimizer: Optimizer, sharded: bool, trust: bool) -> Granularity:
-    """Raises if `sharded` and flat pieces would be wrong. With `trust`, an optimizer that defies the trial passes."""
+    """Test the optimizer, and raise if `sharded` would change its result. `trust` accepts one that cannot be tested."""
     if is_known(optimizer):
-        return Granularity.WINDOWS
+        return Granularity.CHUNKS
     name = type(optimizer).__name__
     if reason := _known(optimizer, _UNUSABLE):
         raise ConfigError(f"{name} cannot be used: {reason}. Use another optimizer, such as AdamW.")
     if not sharded:
-        return Granularity.WHOLE
-    reason = _known(optimizer, _WHOLE_TENSOR)
+        return Granularity.FULL
+    reason = _known(optimizer, _NOT_ELEMENTWISE)
     if reason is None:
         try:
             with torch.random.fork_rng(devices=[]), torch.device("cpu"):
@@ -61,7 +61,7 @@ def granularity(optimizer: Optimizer, sharded: bool, trust: bool) -> Granularity
                 f"Could not confirm that {name} treats each element on its own, which sharding needs: {error}. "
                 "If it does, set zero_allow_untested_optimizer to true. Otherwise use stage 0."
             ) from error
-        if found is not Granularity.WHOLE:
+        if found is not Granularity.FULL:
             return found
         reason = "in a trial, its result on a matrix differed from its result on pieces of that matrix"
     raise ConfigError(
@@ -75,8 +75,8 @@ def is_known(optimizer: Optimizer) -> bool:
 
 
 def sample_state(optimizer: Optimizer, group: dict[str, Any]) -> dict[str, Any] | None:
-    """What the optimizer keeps for a parameter of this group after a step. None where a trial cannot tell."""
-    if _known(optimizer, _WHOLE_TENSOR):
+    """What the optimizer keeps for a parameter of this group after a step. None if that cannot be tested."""
+    if _known(optimizer, _NOT_ELEMENTWISE):
         return None  # its states depend on the parameter's shape
     param = torch.nn.Parameter(torch.ones(2, 2, device="cpu"))
     param.grad = torch.ones_like(param)
@@ -95,7 +95,7 @@ def _known(optimizer: Optimizer, reasons: dict[str, str]) -> str | None:
 
 
 def _by_trial(optimizer: Optimizer) -> Granularity:
-    found = Granularity.WINDOWS
+    found = Granularity.CHUNKS
     for group in optimizer.param_groups:
         trial = partial(_trial, optimizer, group)
         full = trial(None)
@@ -104,10 +104,10 @@ def _by_trial(optimizer: Optimizer) -> Granularity:
         try:
             apart = torch.cat([trial([piece]) for piece in _PIECES])  # as on two ranks
         except (RuntimeError, ValueError, IndexError, AssertionError):
-            return Granularity.WHOLE
+            return Granularity.FULL
         if not torch.allclose(full, apart, rtol=1e-4, atol=1e-6):
-            return Granularity.WHOLE
-        if not torch.allclose(full, trial(_PIECES), rtol=1e-4, atol=1e-6):  # as in two windows
+            return Granularity.FULL
+        if not torch.allclose(full, trial(_PIECES), rtol=1e-4, atol=1e-6):  # as in two chunks
             found = Granularity.ONE_CALL
     return found
 
@@ -133,7 +133,7 @@ def _trial(optimizer: Optimizer, group: dict[str, Any], pieces: list[slice] | No
 def _copy_optimizer(optimizer: Optimizer, group: dict[str, Any], params: list[torch.nn.Parameter]) -> Optimizer:
     clone = object.__new__(type(optimizer))
     shared = {id(param): param for each in optimizer.param_groups for param in each["params"]}
-    # A scheduler leaves its own `step` on the instance, and that would step the original.
+    # A scheduler wraps `step` on the instance, and a copy of that wrapper would step the original.
     own = {key: value for key, value in vars(optimizer).items() if key not in ("step", "state", "param_groups")}
     vars(clone).update(copy.deepcopy({key: {} if key.endswith("_hooks") else own[key] for key in own}, shared))
     settings = copy.deepcopy({key: value for key, value in group.items() if key not in ("params", "param_names")})

@@ -1,9 +1,9 @@
 """Averages gradients across ranks, in buckets, while backward runs.
 
-Every rank sends the same buckets in the same order, whatever order its own gradients come in.
-What is not ready when backward ends goes then, with zeros for a gradient that this rank lacks. A
-gradient that comes again after its bucket has left goes in a second round. The ranks then agree on
-which parameters had a gradient at all, and reorder the buckets by when gradients really came.
+Every rank reduces the same buckets in the same order, whatever order its own gradients arrive in. Buckets that are not
+complete when backward ends are reduced then, with zeros for missing gradients. A gradient that arrives again after its
+bucket was reduced goes into a second round. The ranks then agree on which parameters had a gradient, and reorder the
+buckets by arrival.
 """
 
 from collections import deque
@@ -56,7 +56,7 @@ class GradientReducer:
 
     @property
     def order(self) -> list[str]:
-        """As learnt so far. It decides the buckets, and with them how a ring of ranks rounds its sums."""
+        """The order in which gradients are expected. It decides the buckets, and so the rounding of ring reductions."""
         return [shard.name for shard in self._order]
 
     def set_order(self, names: list[str]) -> None:
@@ -64,7 +64,7 @@ class GradientReducer:
         self._order.sort(key=lambda shard: places.get(shard.name, len(places)))
 
     def begin(self, eager: bool) -> None:
-        """Prepare for a backward. If `eager`, buckets leave while it runs; otherwise not before `average`."""
+        """Prepare for a backward. If `eager`, buckets are reduced while it runs; otherwise not before `average`."""
         _RUNNING.add(self)
         self._eager = eager
         self._arrivals = {}
@@ -84,7 +84,7 @@ class GradientReducer:
             self._send(self._buckets.popleft())
         late = self._agree_on_gradients()
         for bucket in batches(late, _numel, self._bucket_size):
-            self._drain(0)  # the first round may still be adding to the same rows
+            self._drain(0)  # the first round may still be adding to the same shards
             self._send(bucket)
         self._drain(0)
         self._contributed.clear()
@@ -117,7 +117,7 @@ class GradientReducer:
                 shard.grad, shard.has_grad = None, False
 
     def clear(self, free: bool) -> None:
-        """Forget all gradients. Unless `free`, their rows stay allocated for the next step."""
+        """Forget all gradients. Unless `free`, their shards stay allocated for the next step."""
         self._drain(0)
         self._local.clear()
         self._filled.clear()
@@ -222,7 +222,7 @@ class GradientReducer:
             self._in_flight.popleft()()
 
     def _agree_on_gradients(self) -> list[Shard]:
-        """Settle which parameters have gradients and the order for next time. Returns those with more to send."""
+        """Agree on which parameters have gradients, and on the next order. Returns those that need a second round."""
         shards, count = self._order, len(self._order)
         totals = self._dp_group.sum(
             [shard in self._contributed for shard in shards]

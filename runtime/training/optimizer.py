@@ -44,7 +44,7 @@ class ZeroOptimizer(Optimizer):
         return self._trainer.overflow
 
     def step(self, closure: Any = None) -> Any:
-        return self.optimizer.step()  # which explains that this is the engine's job
+        return self.optimizer.step()  # raises
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._trainer.zero_grad_for_script()
@@ -53,7 +53,7 @@ class ZeroOptimizer(Optimizer):
         raise PhaseError("Groups are fixed by initialize. Pass it all parameters, frozen until you need them.")
 
     def state_dict(self) -> dict[str, Any]:
-        """This rank's rows of the masters and states, which only the same rank of a group this size can load."""
+        """This rank's shards of the masters and states. Only the same rank at the same world size can load them."""
         trainer = self._trainer
         trainer.model.sync_from_params()
         return {
@@ -96,9 +96,9 @@ class ZeroOptimizer(Optimizer):
 
     def _fits(self, saved: dict[str, Any], shards: list[Shard]) -> bool:
         shard_group = self._trainer.model.shard_group
-        widths = {name: entry["master"].numel() for name, entry in saved.get("shards", {}).items()}
+        sizes = {name: entry["master"].numel() for name, entry in saved.get("shards", {}).items()}
         return (
             (saved.get("rank"), saved.get("ranks")) == (shard_group.rank, shard_group.size)
-            and widths == {shard.name: shard.split.shard_numel for shard in shards}
+            and sizes == {shard.name: shard.split.shard_numel for shard in shards}
             and len(saved["param_groups"]) == len(self.param_groups)
         )

@@ -28,7 +28,7 @@ _TRAINERS: "weakref.WeakValueDictionary[int, Trainer]" = weakref.WeakValueDictio
 
 
 class Phase(Enum):
-    """Where the training step is. It is the same on every rank, so errors that rest on it are too."""
+    """Where the training step is. It is the same on every rank, so a `PhaseError` is raised on all of them."""
 
     NO_GRADIENTS = "there are no gradients"
     BACKWARD = "backward is running"
@@ -100,11 +100,9 @@ class Trainer:
     def step(self) -> bool:
         """Update the weights unless a gradient is not finite on some rank. Returns whether it did. Collective."""
         if self.phase in (Phase.NO_GRADIENTS, Phase.BACKWARD):
-            raise PhaseError(f"engine.step() came when {self.phase.value}. Call it after engine.backward(loss).")
+            raise PhaseError(f"engine.step() was called when {self.phase.value}. Call it after engine.backward(loss).")
         if any(shard.unsharded for shard in self.model.shards.values()):
-            raise PhaseError(
-                "engine.step() came inside GatheredParameters, whose weights would go stale. Leave it first."
-            )
+            raise PhaseError("engine.step() was called inside GatheredParameters. Call it after that block.")
         self.average()
         self.model.sync_from_params()
         shards = [shard for shard in self.model.shards.values() if shard.has_grad]
@@ -148,7 +146,7 @@ class Trainer:
 
     def zero_grad(self) -> None:
         self._between_micro_batches = False
-        # Stage 1 has room for whole gradients or for rows, but not for both.
+        # In stage 1, free the shards, or they would be held together with the next full gradients.
         self._reducer.clear(free=self._held_full_gradients)
         self._held_full_gradients = False
         self.phase = Phase.NO_GRADIENTS
@@ -188,7 +186,7 @@ class Trainer:
         uneven = [s.name for s, count in zip(shards, counts, strict=True) if s.partitioned and 0 < count < ranks]
         if uneven and not self._warned_of_divergence:
             self._warned_of_divergence = True
-            warn(f"Only some ranks used {some(uneven)}. Such a backward holds all weights and gradients whole.")
+            warn(f"Only some ranks used {some(uneven)}. Such a backward holds all weights and gradients in full.")
         return bool(uneven)
 
     def _norm(self, shards: list[Shard]) -> float:
@@ -206,7 +204,7 @@ def trainer_of(model: ShardedModel) -> Trainer | None:
 
 
 def check_optimizer(optimizer: Optimizer, module: torch.nn.Module, granularity: Granularity, config: Config) -> None:
-    """Refuse what `Trainer` could not take, while the model is still untouched."""
+    """Raise if the optimizer cannot be used with this model. Call it before the model is sharded."""
     own = {id(param) for param in module.parameters()}
     listed = [param for group in optimizer.param_groups for param in group["params"]]
     if outside := [param for param in listed if id(param) not in own]:
@@ -216,7 +214,7 @@ def check_optimizer(optimizer: Optimizer, module: torch.nn.Module, granularity: 
             "optimizer if this one was initialized before."
         )
     offload = config.zero_optimization.optimizer_offload
-    if granularity is not Granularity.WINDOWS and offload is not None and offload.device == "nvme":
+    if granularity is not Granularity.CHUNKS and offload is not None and offload.device == "nvme":
         warn(f"{type(optimizer).__name__} must update everything in one call, so its state is resident during a step.")
 
 

@@ -1,7 +1,7 @@
-"""Runs the user's optimizer on this rank's rows, a bounded window at a time.
+"""Runs the user's optimizer on this rank's shards, a chunk of bounded size at a time.
 
-In the optimizer's groups each parameter is replaced by a *handle*, which is empty at rest. For an
-update, a handle takes on a piece of its shard's master, gradient and states, wherever those rest.
+In the optimizer's groups, each parameter is replaced by a *proxy* parameter, which is empty between updates. During an
+update, a proxy holds a piece of its shard's master, gradient and states, wherever those are stored.
 """
 
 import copy
@@ -27,7 +27,7 @@ _ADAMS = (torch.optim.Adam, torch.optim.AdamW, FusedAdam, DeepSpeedCPUAdam)
 class _Proxy(NamedTuple):
     param: Tensor
     empty: Tensor
-    step_on_device: bool  # its kernel wants `step` beside the weights, and a checkpoint gives it on the host
+    step_on_device: bool  # fused kernels need `step` on the weights' device, and a load puts it on the host
 
 
 class _Piece(NamedTuple):
@@ -65,17 +65,17 @@ class Updater:
         shard.master = weight if dtype == weight.dtype and not offloaded else self._backend.store(weight.read(), dtype)
 
     def state_buffer(self, shard: Shard, key: str, dtype: torch.dtype = torch.float32) -> FlatBuffer:
-        """The cell of an optimizer state, made of zeros if it does not exist yet."""
+        """The buffer of an optimizer state, made of zeros if it does not exist yet."""
         if key not in shard.state:
             shard.state[key] = self._backend.allocate(shard.split.shard_numel, dtype)
             self._heap.note_freed(shard.split.shard_numel * dtype.itemsize)  # the optimizer's own first copy
         return shard.state[key]
 
     def update(self, shards: Sequence[Shard], grad_factor: float) -> None:
-        """Step on the gradients times `grad_factor`, and hand the new weights to the other ranks. Collective."""
+        """Step on the gradients times `grad_factor`, and all-gather the replicated weights. Collective."""
         grad_factor = self._scale_in_kernel(grad_factor)
-        for window in self._windows(shards):
-            self._step(window, grad_factor)
+        for chunk in self._chunks(shards):
+            self._step(chunk, grad_factor)
         self._model.gather_replicas(shards)
 
     def _replace_params(self, group: dict[str, Any]) -> None:
@@ -95,23 +95,23 @@ class Updater:
                     shard.scalars[key] = value
         group["params"] = [self._proxies[shard].param for shard in shards]
 
-    def _windows(self, shards: Sequence[Shard]) -> list[list[_Piece]]:
-        if self._granularity is not Granularity.WINDOWS:
+    def _chunks(self, shards: Sequence[Shard]) -> list[list[_Piece]]:
+        if self._granularity is not Granularity.CHUNKS:
             return [[_Piece(shard, 0, shard.split.shard_numel) for shard in shards]]
         limit = self._model.limits.update
         return batches(_pieces(shards, limit), lambda piece: piece.stop - piece.start, limit)
 
-    def _step(self, window: list[_Piece], grad_factor: float) -> None:
+    def _step(self, chunk: list[_Piece], grad_factor: float) -> None:
         try:
-            for piece in window:
+            for piece in chunk:
                 self._load(piece, grad_factor)
             self._stepping = True
             self.optimizer.step()
-            for piece in window:
+            for piece in chunk:
                 self._store(piece)
         finally:
             self._stepping = False
-            for piece in window:
+            for piece in chunk:
                 proxy, empty, _ = self._proxies[piece.shard]
                 proxy.grad = None
                 proxy.data = empty
@@ -121,7 +121,7 @@ class Updater:
         shard, start, stop = piece
         assert shard.master is not None
         assert shard.grad is not None
-        in_shape = self._granularity is Granularity.WHOLE and len(shard.shape) > 1
+        in_shape = self._granularity is Granularity.FULL and len(shard.shape) > 1
 
         def read(buffer: FlatBuffer) -> Tensor:
             buffer.wait_for_copy()
@@ -157,7 +157,7 @@ class Updater:
             shard.scalars = scalars
 
     def _initialized(self, shard: Shard, start: int) -> list[str]:
-        """The states that existed before this update. Those that its first piece created are blank further on."""
+        """The states from before this update. Those that its first piece made must not go to later pieces."""
         if start == 0:
             self._known_states = list(shard.state)
         return self._known_states
@@ -180,13 +180,13 @@ class Updater:
 
 def _pieces(shards: Sequence[Shard], limit: int) -> Iterator[_Piece]:
     for shard in shards:
-        width = shard.split.shard_numel
-        for start in range(0, max(width, 1), limit):
-            yield _Piece(shard, start, min(start + limit, width))
+        size = shard.split.shard_numel
+        for start in range(0, max(size, 1), limit):
+            yield _Piece(shard, start, min(start + limit, size))
 
 
 def sum_of_squares(shards: Sequence[Shard], limit: int) -> list[float]:
-    """Of each shard's gradient row, without holding more than `limit` elements of it at once."""
+    """For each shard's gradient, read at most `limit` elements at a time."""
     owners, parts = [], []
     for index, shard in enumerate(shards):
         assert shard.grad is not None

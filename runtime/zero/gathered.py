@@ -1,4 +1,4 @@
-"""`zero.GatheredParameters`: whole parameters for the length of a `with` block."""
+"""`zero.GatheredParameters`: full parameters inside a `with` block."""
 
 from collections.abc import Iterable
 from types import TracebackType
@@ -62,13 +62,13 @@ class GatheredParameters:
                     dropped.append(shard.name)
                 shard.reshard()
                 if (owner := model_of(shard)) and owner.hooks is not None:
-                    owner.hooks.fetcher.release(shard, settled=True)
+                    owner.hooks.fetcher.release(shard, edits_handled=True)
         if dropped and error is None:
             logger.warning(f"Changes to {some(dropped)} were dropped. Give GatheredParameters a modifier_rank.")
 
 
 def register_external_parameter(module: nn.Module, parameter: Tensor) -> None:
-    """Accepted for scripts that call it. There is nothing to do: a parameter is gathered wherever it is used."""
+    """Does nothing, because a parameter is gathered wherever it is used."""
 
 
 def _was_changed(shard: Shard) -> bool:

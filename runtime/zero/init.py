@@ -1,4 +1,4 @@
-"""`zero.Init`: building a model that no rank could hold whole."""
+"""`zero.Init`: builds a model that is too large for one rank."""
 
 from types import TracebackType
 from typing import Any
@@ -21,8 +21,8 @@ from ..sharding.shard import Split, gather_full, shard_of
 class Init:
     """Partitions parameters as the modules built in this context create them. Every rank must run the same code.
 
-    Only the parameters of the module at hand are whole. One that is touched again, as by a model's
-    `_init_weights`, is gathered for as long as that takes. The result is the model that rank 0
+    Only the module being built holds full parameters. One that is used again, as by a model's
+    `_init_weights`, is gathered meanwhile. The result is the model that rank 0
     would have built without this context.
     """
 
@@ -94,7 +94,7 @@ class _Partitioner:
     def make_plain(self, shards: list[PartitionedShard], keep: list[Tensor]) -> None:
         self._partition_others([*keep, *(shard.param for shard in shards)])
         for shard, full in zip(shards, gather_full([(shard, shard.weight) for shard in shards]), strict=True):
-            # Initializers must see what they would without us, or they would draw other random numbers.
+            # Initializers must see the original dtype and device, or they would draw other random numbers.
             dtype, device = self._construction_dtypes.get(id(shard.param), (full.dtype, full.device))
             shard.make_plain(full.to(device, dtype))
             self._full[id(shard.param)] = shard.param
@@ -113,7 +113,7 @@ class _Partitioner:
         self._full[id(param)] = param
 
     def _partition_others(self, needed: list[Tensor]) -> None:
-        """Partition the whole parameters, except those of the modules that `needed` belong to."""
+        """Partition the full parameters, except those of the modules that `needed` belong to."""
         modules = {self._module_of(tensor)[0] for tensor in needed}
         for key, param in list(self._full.items()):
             module, name = self._module_of(param)
@@ -135,5 +135,5 @@ class _Partitioner:
 def _is_viewed(param: Tensor) -> bool:
     """Whether another tensor shares the memory, and so could still be used to change the parameter."""
     storage = param.untyped_storage()
-    # A gathered parameter is a view of its rows, but `param.data = view` keeps no reference to those.
+    # A gathered parameter is a view of a flat buffer, but `param.data = view` keeps no reference to its base.
     return torch._C._storage_Use_Count(storage._cdata) > 2  # the parameter, and `storage`

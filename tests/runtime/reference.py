@@ -1,4 +1,4 @@
-"""Small models, and a plain single-process PyTorch twin that the engine is compared with."""
+"""Small models, and a plain single-process PyTorch reference that the engine is compared with."""
 
 import copy
 
@@ -136,7 +136,7 @@ def train_and_compare(engine, reference, steps=3, loss_of=None, tolerance=1e-5, 
     params = dict(engine.module.named_parameters())
 
     def same(actual, expected, what):
-        assert (actual is None) == (expected is None), f"{what}: {actual} beside {expected}"
+        assert (actual is None) == (expected is None), f"{what}: {actual}, expected {expected}"
         if expected is not None:
             assert_close(actual.cpu(), expected, rtol=tolerance, atol=tolerance, msg=lambda text: f"{what}: {text}")
 

@@ -1,4 +1,4 @@
-"""Real DeepSpeed as the judge of schedules, loss scaling and a whole script. Skipped where it is not installed."""
+"""Real DeepSpeed as the reference for schedules, loss scaling and a whole script. Skipped where it is not installed."""
 
 import importlib.util
 import json

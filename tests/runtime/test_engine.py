@@ -189,7 +189,10 @@ def misuse():
         with pytest.raises(ValueError, match=message):
             call()
     engine.backward(engine(tokens_for(0)))
-    with runtime.zero.GatheredParameters(model.parameters()), pytest.raises(runtime.PhaseError, match="Leave it"):
+    with (
+        runtime.zero.GatheredParameters(model.parameters()),
+        pytest.raises(runtime.PhaseError, match="after that block"),
+    ):
         engine.step()
     aliased = Stack()
     aliased.layers[1].weight.data = aliased.layers[0].weight.data

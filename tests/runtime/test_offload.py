@@ -57,7 +57,7 @@ def test_nvme_state_is_in_files_and_not_resident(ranks, tmp_path):
     assert [file.name for file in tmp_path.iterdir()] == ["notes.txt"]
 
 
-def test_a_cell_that_reuses_file_space_starts_as_zeros(tmp_path):
+def test_a_buffer_that_reuses_file_space_starts_as_zeros(tmp_path):
     backend = FileBackend(tmp_path)
     backend.store(torch.ones(5000))
     kept = backend.store(torch.arange(6.0), torch.bfloat16)
@@ -72,7 +72,7 @@ def test_file_errors_name_the_cause(tmp_path, monkeypatch):
         FileBackend(tmp_path / "file" / "folder")
     buffer = FileBackend(tmp_path).store(torch.ones(8))
     os.truncate(next(tmp_path.glob("*.swap")), 4)
-    with pytest.raises(OSError, match="cut short"):
+    with pytest.raises(OSError, match="truncated"):
         buffer.read()
 
     def full(*_):

@@ -1,4 +1,4 @@
-"""Habits of real scripts, which must train as they do under DeepSpeed or plain PyTorch."""
+"""Patterns from real scripts, which must train as they do under DeepSpeed or plain PyTorch."""
 
 import argparse
 
@@ -32,7 +32,7 @@ def test_zero_grad_between_micro_batches_does_what_deepspeeds_does_and_warns_onc
     assert ranks(2).run(zero_grad_before_every_micro_batch, stage)[0] == (stage >= 2, 1)
 
 
-def adversaries(stage):
+def gan(stage):
     models = [seeded(nn.Linear, 5, 4), seeded(nn.Linear, 4, 1)]
     references = [Reference(model) for model in models]
     maker, critic = engines = [start(model, settings(stage)) for model in models]
@@ -53,7 +53,7 @@ def adversaries(stage):
 
 @pytest.mark.parametrize("stage", STAGES)
 def test_a_backward_through_another_engines_model(stage, ranks):
-    ranks(2).run(adversaries, stage)
+    ranks(2).run(gan, stage)
 
 
 class Shrinking(nn.Linear):
@@ -118,7 +118,7 @@ def test_a_write_through_data_reaches_the_master(precision, persistent, ranks):
 
 
 class OwnSGD(torch.optim.SGD):
-    """Unknown, so that it is tried."""
+    """An unknown class, so the runtime tests whether it is elementwise."""
 
 
 def with_a_default_device(folder):

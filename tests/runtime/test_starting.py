@@ -14,7 +14,7 @@ from tests.runtime.ranks import ROOT, Logged
 def test_without_torch_the_import_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(ModuleNotFoundError, match=r"needs torch\. Install ckptsvc with its extra `train`"):
-        runpy.run_path(str(ROOT / "runtime" / "_requirements.py"))
+        runpy.run_path(str(ROOT / "runtime" / "__init__.py"))
 
 
 @pytest.mark.parametrize("gpus", [1, 2])

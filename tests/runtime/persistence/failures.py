@@ -1,4 +1,4 @@
-"""A save that meets a fault. Each kill needs new ranks, so this imports no more than they have already."""
+"""A save that fails. Each kill needs new ranks, so this imports no more than they have already."""
 
 import errno
 import os
@@ -22,7 +22,7 @@ def trained(steps):
 
 
 def save_with_failure(folder, tag, victim, failure, at, async_save=False):
-    """The victim's `at`-th change of the disk meets the fault. Returns the changes that it made, and any error."""
+    """The victim's `at`-th change of the disk fails. Returns the changes that it made, and any error."""
     engine = trained(2)
     changes = []
 

@@ -1,4 +1,4 @@
-"""A save that is killed or runs out of space leaves the earlier checkpoint whole. The kills are real."""
+"""A save that is killed or runs out of space leaves the earlier checkpoint complete. The kills are real."""
 
 import os
 import resource
@@ -41,7 +41,7 @@ def changes_in_a_save(group, source, folder, tag, victim):
 
 
 def assert_sound(run, truths, out):
-    """`latest` leads to a whole step, and the service calls no step usable that is not."""
+    """`latest` leads to a complete step, and the service calls no step usable that is not."""
     app = create_app(Settings(roots=[str(run)], data_dir=str(out.parent / "data")))
     with TestClient(app, base_url="http://127.0.0.1") as client:
         items = client.get("/v1/checkpoints").json()["items"]
@@ -71,7 +71,7 @@ def test_sigkill_at_every_change_of_the_disk(victim, tag, earlier, ranks, tmp_pa
     steps = [step for step, _ in outcomes]
     assert steps == sorted(steps)
     assert set(steps) == ({1, 2} if victim == 0 else {1})
-    if (victim, tag) == (0, "new"):  # where rank 0 lives, it removes the torn step
+    if (victim, tag) == (0, "new"):  # where rank 0 lives, it removes the incomplete step
         assert (1, {"new": "incomplete", "old": "ok"}) in outcomes
 
 

@@ -47,7 +47,7 @@ def from_deepspeed(name, stage):
     steps = 4 if name == "z0-bf16" else 3  # DeepSpeed's stage 0 wrapper takes a dummy step at its start
     assert engine.global_steps == 3
     assert runtime.utils.safe_get_full_optimizer_state(params[0], "step").item() == steps
-    if stage < 3:  # the restored state is fit to step with
+    if stage < 3:  # the restored state can be stepped
         engine.backward(sum(param.float().sum() for param in params))
         engine.step()
         assert runtime.utils.safe_get_full_optimizer_state(params[0], "step").item() == steps + 1

@@ -161,7 +161,7 @@ def thawed_later(folder):
     assert_identical(state_of(resumed), state_of(engine))
 
 
-def test_a_parameter_that_the_script_thaws_after_loading_keeps_its_state(ranks, tmp_path):
+def test_a_parameter_that_the_script_unfreezes_after_loading_keeps_its_state(ranks, tmp_path):
     ranks(2).run(thawed_later, tmp_path)
 
 

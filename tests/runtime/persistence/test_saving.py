@@ -35,7 +35,7 @@ def save_without_collectives(folder):
     return runtime.utils.safe_get_local_optimizer_state(engine.module.twice.weight, "exp_avg").numpy()
 
 
-def test_each_rank_writes_its_own_rows_as_plain_safetensors(ranks, tmp_path):
+def test_each_rank_writes_its_own_shards_as_plain_safetensors(ranks, tmp_path):
     rows = ranks(3).run(save_without_collectives, tmp_path)
     assert (tmp_path / "latest").read_text() == "global_step1"
     shards = sorted((tmp_path / "global_step1").glob("*.safetensors"))
@@ -95,7 +95,7 @@ def refusals(folder):
     ):
         with pytest.raises(runtime.CheckpointError, match=next(iter(options))):
             engine.save_checkpoint(folder, **options)
-    train(engine, 1)  # which must not wait for a copy that was called off
+    train(engine, 1)  # which must not wait for a copy that was cancelled
 
 
 def test_what_cannot_be_saved_raises_on_every_rank_before_a_byte_is_written(ranks, tmp_path):
@@ -179,7 +179,7 @@ def changes_during_the_copy(folder, stage, precision, device):
 
 
 @pytest.mark.parametrize("mode", [(0, "fp32", None), (2, "bf16", None), (3, "fp32", None), (3, "bf16", "nvme")])
-def test_no_change_overtakes_the_background_copy(mode, ranks, tmp_path):
+def test_writes_wait_for_the_background_copy(mode, ranks, tmp_path):
     ranks(2).run(changes_during_the_copy, tmp_path, *mode)
 
 
@@ -193,7 +193,7 @@ def save_tags(folder, tags, resume=None, **options):
 
 
 @pytest.mark.parametrize("async_save", [False, True])
-def test_keep_last_goes_by_the_order_of_saving_and_minds_a_rollback(async_save, ranks, tmp_path):
+def test_keep_last_goes_by_the_order_of_saving_also_after_a_rollback(async_save, ranks, tmp_path):
     ranks(2).run(save_tags, tmp_path, ["step100", "step200", "step300", "step400"], keep_last=3, async_save=async_save)
     assert steps_in(tmp_path) == ["step200", "step300", "step400"]
     ranks(2).run(
@@ -207,7 +207,7 @@ def test_keep_last_goes_by_the_order_of_saving_and_minds_a_rollback(async_save, 
     assert steps_in(tmp_path) == ["step200", "step210", "step220"]
 
 
-def test_keep_last_touches_only_our_own_whole_checkpoints(ranks, tmp_path, copy_of):
+def test_keep_last_touches_only_complete_native_checkpoints(ranks, tmp_path, copy_of):
     run = copy_of("z1-fp32").run
     ranks(1).run(save_tags, run, ["torn", "lacking", "annotated", "linked", "plain", "named-by-latest"])
     (run / "torn" / "zero-manifest.json").unlink()

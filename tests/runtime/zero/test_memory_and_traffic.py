@@ -13,7 +13,7 @@ WIDTH, DEPTH = 192, 32
 LAYER = WIDTH * WIDTH + WIDTH
 PSI = DEPTH * LAYER
 BUCKETS = {"reduce_bucket_size": LAYER, "stage3_prefetch_bucket_size": LAYER, "sub_group_size": LAYER}
-WORKING = 16 * 2 * LAYER  # buckets, prefetch and the update's fp32 window; half of what unfreed gradients would take
+WORKING = 16 * 2 * LAYER  # buckets, prefetch and the update's fp32 chunk; half of what unfreed gradients would take
 
 
 class Deep(Stack):
@@ -83,7 +83,7 @@ def construction_peak():
     return live.peak
 
 
-def test_init_never_holds_the_model_whole(ranks):
+def test_init_never_holds_the_full_model(ranks):
     assert max(ranks(3).run(construction_peak)) <= 4 * PSI / 3 + 3 * 4 * LAYER
 
 
@@ -95,7 +95,7 @@ def traffic(stage, accumulation, build):
     with counting_traffic() as count:
         train(engine, 1)
     size = dist.get_world_size()
-    return count.sent * size / (size - 1) / elements  # a rank never sends its own row
+    return count.sent * size / (size - 1) / elements  # a rank never sends its own shard
 
 
 class Reused(EdgeCases):

@@ -24,7 +24,7 @@ from tests.runtime.reference import (
 
 
 class Counting(optim.Optimizer):
-    """Elementwise, but it counts calls of `step`, so a step cannot be cut into windows."""
+    """Elementwise, but it counts calls of `step`, so a step cannot be split into chunks."""
 
     def __init__(self, params, lr):
         super().__init__(params, {"lr": lr})

@@ -44,7 +44,7 @@ def edge_cases(stage, precision="fp32", accumulation=1, **options):
 @pytest.mark.parametrize("size", [1, 2, 3])
 @pytest.mark.parametrize("stage", STAGES)
 @pytest.mark.parametrize(("precision", "accumulation"), [("fp32", 1), ("fp32", 3), ("bf16", 2), ("fp16", 2)])
-def test_awkward_parameters(ranks, size, stage, precision, accumulation):
+def test_edge_case_parameters(ranks, size, stage, precision, accumulation):
     ranks(size).run(edge_cases, stage, precision, accumulation)
 
 
@@ -125,7 +125,7 @@ def wide(stage, precision):
 
 @pytest.mark.parametrize("stage", STAGES)
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_parameters_large_enough_to_travel_unpacked(ranks, stage, precision):
+def test_parameters_large_enough_to_be_sent_unpacked(ranks, stage, precision):
     ranks(3).run(wide, stage, precision)
 
 
@@ -222,7 +222,7 @@ class Changing(Stack):
         return x.square().mean()
 
 
-def unusual(stage, build):
+def unusual_graph(stage, build):
     model = seeded(build)
     reference = Reference(model)
     train_and_compare(start(model, settings(stage, accumulation=2)), reference)
@@ -231,7 +231,7 @@ def unusual(stage, build):
 @pytest.mark.parametrize("stage", STAGES)
 @pytest.mark.parametrize("build", [Recomputed, Custom, Sequential])
 def test_unusual_graphs(ranks, stage, build):
-    ranks(2).run(unusual, stage, build)
+    ranks(2).run(unusual_graph, stage, build)
 
 
 def scripted():

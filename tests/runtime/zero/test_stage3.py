@@ -146,7 +146,7 @@ def touched():
         assert engine(tokens_for(0)) == other(tokens_for(0))
 
 
-def test_a_partitioned_parameter_never_passes_for_an_empty_one(ranks):
+def test_a_partitioned_parameter_raises_instead_of_looking_empty(ranks):
     ranks(2).run(touched)
 
 
@@ -170,14 +170,14 @@ def test_training_goes_on_after_an_error_in_forward(ranks):
     ranks(2).run(recovers)
 
 
-def spoiled():
+def changed_in_place():
     engine = start(nn.Sequential(nn.Linear(3, 3), nn.Sigmoid()), settings(3))
     with pytest.raises(RuntimeError, match="inplace"):
         engine.backward(engine(torch.ones(3)).mul_(2).sum())
 
 
 def test_autograd_still_notices_in_place_changes(ranks):
-    ranks(1).run(spoiled)
+    ranks(1).run(changed_in_place)
 
 
 def save_pretrained(folder, kind):
@@ -222,7 +222,7 @@ def loading_peak(file):
     return live.peak
 
 
-def test_no_rank_holds_pretrained_weights_whole(ranks, tmp_path):
+def test_no_rank_holds_pretrained_weights_in_full(ranks, tmp_path):
     save_file(Stack(128, 24).state_dict(), tmp_path / "model.safetensors")
     assert max(ranks(3).run(loading_peak, tmp_path / "model.safetensors")) < 0.5 * 24 * 128 * 128 * 4
 
@@ -259,7 +259,7 @@ def mismatched(folder):
     with zero.Init():
         model = Stack()
     before = gathered_state(model)
-    with pytest.raises(runtime.CheckpointError, match=r"Missing: layers\.2\.bias.*another shape: layers\.1\.bias"):
+    with pytest.raises(runtime.CheckpointError, match=r"Missing: layers\.2\.bias.*Different shape: layers\.1\.bias"):
         zero.load_pretrained(model, folder)
     with pytest.raises(runtime.CheckpointError, match=r"does not exist|Another rank"):
         zero.load_pretrained(model, folder / "absent" if dist.get_rank() else folder, allow_missing=["*.bias"])

@@ -92,7 +92,7 @@ def one_rank_sets():
     assert_close(engine(tokens_for(0)), plain(tokens_for(0)))
 
 
-def test_in_stage_3_one_rank_may_set_its_row_alone(ranks):
+def test_in_stage_3_one_rank_may_set_its_shard_alone(ranks):
     ranks(2).run(one_rank_sets)
 
 

@@ -1,11 +1,10 @@
-"""Reading and writing one parameter's sharded state.
+"""DeepSpeed's `utils`: chiefly, reading and writing one parameter's sharded state.
 
-`full` functions deal in the parameter's shape. The getters are collective; the setters are not, but
-every rank must pass the same value. `local` functions deal in this rank's flat row of
-ceil(n / ranks) elements, padding included. Getters return copies, and None for a frozen parameter.
+`full` functions use the parameter's shape. Their getters are collective. Their setters are not, but every rank must
+pass the same value. `local` functions use this rank's flat shard of ceil(n / ranks) elements, padding included. Getters
+return copies, and None for a frozen parameter.
 
-Every check here rests on facts that all ranks share and comes before any collective, so a wrong
-call fails in the same way everywhere.
+Checks use only facts that all ranks share, and come before any collective, so a wrong call fails on every rank.
 """
 
 from collections.abc import Callable, Iterable
@@ -14,13 +13,35 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..collectives import batches
-from ..config.loading import did_you_mean
-from ..errors import PhaseError
-from ..offload import FlatBuffer
-from ..sharding.model import ShardedModel, model_of
-from ..sharding.shard import Shard, gather_full, shard_of
-from ..training.trainer import Phase, Trainer, trainer_of
+from .collectives import batches
+from .config.loading import did_you_mean
+from .data import RepeatingLoader
+from .errors import PhaseError
+from .log import log_dist, logger
+from .offload import FlatBuffer
+from .sharding.model import ShardedModel, model_of
+from .sharding.shard import Shard, gather_full, shard_of
+from .training.trainer import Phase, Trainer, trainer_of
+
+__all__ = [
+    "RepeatingLoader",
+    "log_dist",
+    "logger",
+    "safe_get_full_fp32_param",
+    "safe_get_full_grad",
+    "safe_get_full_optimizer_state",
+    "safe_get_full_tensors",
+    "safe_get_local_fp32_param",
+    "safe_get_local_grad",
+    "safe_get_local_optimizer_state",
+    "safe_set_full_fp32_param",
+    "safe_set_full_grad",
+    "safe_set_full_optimizer_state",
+    "safe_set_local_fp32_param",
+    "safe_set_local_grad",
+    "safe_set_local_optimizer_state",
+    "safe_update_full_grad_vectorized",
+]
 
 _WEIGHT = "weight"
 _GRAD = "grad"
@@ -37,7 +58,7 @@ def safe_get_full_tensors(params: Iterable[Tensor], state: str = _WEIGHT) -> lis
     buffers = [(shard, buffer) for shard, buffer in zip(shards, found, strict=True) if isinstance(buffer, FlatBuffer)]
     full_tensors = gather_full(buffers)
     return [
-        _present(shard, state, next(full_tensors)) if isinstance(entry, FlatBuffer) else _copy_scalar(entry)
+        _unscaled(shard, state, next(full_tensors)) if isinstance(entry, FlatBuffer) else _copy_scalar(entry)
         for shard, entry in zip(shards, found, strict=True)
     ]
 
@@ -88,7 +109,7 @@ def safe_set_full_optimizer_state(param: Tensor, value: Tensor, optim_state_key:
 
 
 def safe_set_local_fp32_param(param: Tensor, value: Tensor) -> None:
-    """Set this rank's row. In stages 1 and 2 all ranks must call it, since each holds a copy of the others' rows."""
+    """Set this rank's shard. In stages 1 and 2 all ranks must call it, since each holds the full weight."""
     shard = _shard(param)
     _refuse_during_backward(shard)
     shard.assign_fragment(_fragment(shard, value))
@@ -115,7 +136,7 @@ def safe_set_local_optimizer_state(param: Tensor, value: Tensor, optim_state_key
 def safe_update_full_grad_vectorized(
     param_list: Iterable[Tensor], update_func: Callable[[Tensor, Tensor], Tensor]
 ) -> None:
-    """Replace each gradient by `update_func(grad, param)`, holding one bucket of whole gradients at a time."""
+    """Replace each gradient by `update_func(grad, param)`, holding one bucket of full gradients at a time."""
     shards = list(dict.fromkeys(_shard(param) for param in param_list))
     if not shards:
         return
@@ -156,7 +177,7 @@ def _refuse_during_backward(shard: Shard) -> None:
 
 
 def _gradients_of(shard: Shard, collective: bool) -> Trainer:
-    """Check that gradients exist, and average them if that is still to do and all ranks are here."""
+    """Check that gradients exist. If they are not averaged yet, a `collective` call averages them, and others raise."""
     trainer = _trainer(shard)
     if trainer.phase in (Phase.NO_GRADIENTS, Phase.BACKWARD):
         raise PhaseError(
@@ -165,7 +186,7 @@ def _gradients_of(shard: Shard, collective: bool) -> Trainer:
         )
     if trainer.phase is Phase.ACCUMULATING and not collective:
         raise PhaseError(
-            f"The gradient of {shard.name} has no local row: {trainer.phase.value}. "
+            f"The gradient of {shard.name} has no local shard: {trainer.phase.value}. "
             "Wait for the last micro-batch of the step, or use the full gradient."
         )
     trainer.average()
@@ -173,7 +194,7 @@ def _gradients_of(shard: Shard, collective: bool) -> Trainer:
 
 
 def _find(shard: Shard, state: str) -> Any:
-    """The cell that holds a state, or its value if it is one like `step`, or None if the parameter lacks it."""
+    """The buffer that holds a state, or its value if it is one like `step`, or None if the parameter lacks it."""
     if state == _WEIGHT:
         return shard.master
     if state == _GRAD:
@@ -192,7 +213,7 @@ def _find(shard: Shard, state: str) -> Any:
     raise KeyError(f"The optimizer has no state {state!r}. {did_you_mean(state, known) if known else ''}".strip())
 
 
-def _present(shard: Shard, state: str, copy: Tensor) -> Tensor:
+def _unscaled(shard: Shard, state: str, copy: Tensor) -> Tensor:
     if state != _GRAD:
         return copy
     return copy.to(torch.promote_types(copy.dtype, torch.float32)).div_(_trainer(shard).scaler.scale)
@@ -206,9 +227,9 @@ def _get_local(shard: Shard, state: str) -> Tensor | None:
     found = _find(shard, state)
     if not isinstance(found, FlatBuffer):
         return _copy_scalar(found)
-    row = found.read().to(shard.shard_group.device, copy=True)
-    row[shard.split.fragment_numel :] = 0
-    return _present(shard, state, row)
+    values = found.read().to(shard.shard_group.device, copy=True)
+    values[shard.split.fragment_numel :] = 0
+    return _unscaled(shard, state, values)
 
 
 def _set_grad(shard: Shard, trainer: Trainer, fragment: Tensor) -> None:
@@ -240,7 +261,7 @@ def _full(shard: Shard, value: Tensor) -> Tensor:
 def _fragment(shard: Shard, value: Tensor) -> Tensor:
     if value.numel() != shard.split.shard_numel:
         raise ValueError(
-            f"Each rank's row of {shard.name} has {shard.split.shard_numel} elements with its padding, "
+            f"Each rank's shard of {shard.name} has {shard.split.shard_numel} elements with its padding, "
             f"but the value has {value.numel()}."
         )
     return value.detach().reshape(-1)[: shard.split.fragment_numel]
