@@ -75,7 +75,7 @@ class Distance(NamedTuple):
 
     @classmethod
     def _of_general(cls, a: Array, b: Array, tolerance: Tolerance, block: Block) -> Distance:
-        """Slower than `of`, but also correct for NaN, complex numbers, and integers or squares too large for float64."""
+        """Slower than `of`, but correct for NaN, complex numbers, and integers or squares too large for float64."""
         finite = np.isfinite(a) & np.isfinite(b)
         unequal = (a != b) & ~(np.isnan(a) & np.isnan(b))
         kind = np.result_type(a, b, np.float64)
