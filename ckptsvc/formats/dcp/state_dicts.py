@@ -18,7 +18,7 @@ _MODEL_KEYS = ("model", "module", "state_dict", "model_state_dict", "model_state
 # Words in a dict's key which say that no optimizer updates it, or that one does.
 _UNTRAINED = {"ema", "swa", "avg", "average", "averaged", "shadow", "teacher", "ref", "reference", "target", "best"}
 _TRAINED = {"student", "policy", "actor", "online"}
-_GENERIC = {"optimizer", "optimizers", "optim", "opt", "state", "dict", "model"}
+_GENERIC = {"optimizer", "optimizers", "optim", "opt", "state", "dict"}
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[0-9]+")
 _TOP_LEVEL_KEY = "."
 _PAIRED_WITH = "+"  # the key `student+optimizer` says which optimizer is the student's
@@ -158,12 +158,7 @@ def _has_usual_key(state_dict: StateDict) -> bool:
 def _assign_optimizers(
     choice: Choice, model: StateDict, dicts: Sequence[StateDict], optimizers: Sequence[SavedOptimizer]
 ) -> None:
-    owners = {optimizer: _possible_owners(optimizer, dicts) for optimizer in optimizers}
-    for optimizer, candidates in owners.items():  # a parameter has one optimizer, so a dict that is taken drops out
-        if len(candidates) > 1:
-            same = [o for o in optimizers if o is not optimizer and not o.names.keys().isdisjoint(optimizer.names)]
-            taken = [owners[other][0] for other in same if len(owners[other]) == 1]
-            owners[optimizer] = [owner for owner in candidates if owner not in taken] or candidates
+    owners = _owners(optimizers, dicts)
     is_everything = model not in dicts
     undecided = []
     for optimizer, candidates in owners.items():
@@ -186,22 +181,40 @@ def _assign_optimizers(
         choice.optimizer_problem = f"it fits {fitting} alike. Say whose it is with one of: {pairs}"
 
 
-def _possible_owners(optimizer: SavedOptimizer, dicts: Sequence[StateDict]) -> list[StateDict]:
-    """The dicts that have most of its parameters, by name and shape. Between those, their keys decide if they can."""
+def _owners(optimizers: Sequence[SavedOptimizer], dicts: Sequence[StateDict]) -> dict[SavedOptimizer, list[StateDict]]:
+    """The dicts that each optimizer may belong to."""
+    owners = {optimizer: _best_fits(optimizer, dicts) for optimizer in optimizers}
+    for _ in optimizers:  # a parameter has one optimizer, so each one that is decided may decide another
+        for optimizer, candidates in owners.items():
+            rivals = (o for o in optimizers if o is not optimizer and len(owners[o]) == 1 and len(candidates) > 1)
+            taken = [owners[rival][0] for rival in rivals if _train_the_same(rival, optimizer, owners[rival][0])]
+            owners[optimizer] = [owner for owner in candidates if owner not in taken] or candidates
+    undecided = [optimizer for optimizer, candidates in owners.items() if len(candidates) > 1]
+    if len(undecided) == 1:
+        students = [owner for owner in owners[undecided[0]] if not _TRAINED.isdisjoint(_words(owner.root))]
+        owners[undecided[0]] = students or owners[undecided[0]]
+    return owners
+
+
+def _best_fits(optimizer: SavedOptimizer, dicts: Sequence[StateDict]) -> list[StateDict]:
+    """The dicts that have most of its parameters, by name and shape. Among those, the ones whose keys are like its."""
     found = {d: sum(d.find(name, shape) is not None for name, shape in optimizer.names.items()) for d in dicts}
     fitting = [d for d in dicts if found[d]]
-    fitting = [d for d in fitting if not d.is_untrained] or fitting
     own_words = _words(optimizer.root) - _GENERIC
     scores = {
         d: (
             found[d],
             _shared_depth(d.root, optimizer.root),
-            any(word.startswith(own) for word in _words(d.root) for own in own_words),  # as `opt_d`, `discriminator`
-            not own_words and not _TRAINED.isdisjoint(_words(d.root)),
+            sum(any(word.startswith(own) for word in _words(d.root)) for own in own_words),  # `opt_d`, `discriminator`
         )
-        for d in fitting
+        for d in [d for d in fitting if not d.is_untrained] or fitting
     }
-    return [d for d in fitting if scores[d] == max(scores.values())]
+    return [d for d, score in scores.items() if score == max(scores.values())]
+
+
+def _train_the_same(a: SavedOptimizer, b: SavedOptimizer, state_dict: StateDict) -> bool:
+    first, second = ({entry.name for entry in map(state_dict.find, o.names) if entry} for o in (a, b))
+    return not first.isdisjoint(second)
 
 
 def _also_trains(optimizer: SavedOptimizer, other: StateDict, owner: StateDict) -> bool:

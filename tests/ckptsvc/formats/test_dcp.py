@@ -13,7 +13,7 @@ from torch.distributed.checkpoint.filesystem import SerializationFormat
 from torch.testing._internal.two_tensor import TwoTensor
 
 import ckptsvc
-from tests.support.cases import Case, assert_export_is, assert_same_tensors, load_export
+from tests.support.cases import FIXTURES, Case, assert_export_is, assert_same_tensors, load_export
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -267,3 +267,9 @@ def test_one_ranks_safetensors_pieces_are_not_taken_for_the_model(trained, tmp_p
     assert "one rank's pieces" in refusal(piece)
     shutil.copy(piece, piece.with_name(piece.name.replace("shard-00001", "shard-00002")))
     assert "one rank's pieces" in refusal(piece.parent)
+
+
+def test_torchaos_float8_training_wrapper_holds_the_fp32_weight(out):
+    case = Case(FIXTURES / "faults" / "dcp-float8-training")
+    assert ckptsvc.convert(case.run, out).unchecked_bytes == 0
+    assert_same_tensors(load_export(out), case.weights)

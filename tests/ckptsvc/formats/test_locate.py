@@ -4,6 +4,8 @@ import os
 import shutil
 
 import pytest
+import torch
+import torch.distributed.checkpoint as dcp
 
 import ckptsvc
 from tests.support.cases import Case, assert_export_is, tree
@@ -198,3 +200,20 @@ def test_links_to_steps(run, trainer_output):
     assert ckptsvc.open(run).path == str(run / "global_step9")
     (trainer_output / "latest").symlink_to("checkpoint-500")
     assert ckptsvc.open(trainer_output).step == 500
+
+
+@pytest.mark.parametrize(
+    ("file", "format"),
+    [("params/_CHECKPOINT_METADATA", "Orbax"), ("model.gguf", "GGUF"), ("consolidated.00.pth", "Meta's Llama")],
+)
+def test_formats_that_are_not_read_are_named(file, format, tmp_path, refusal):
+    (tmp_path / "run" / file).parent.mkdir(parents=True)
+    (tmp_path / "run" / file).touch()
+    assert format in refusal(tmp_path / "run")
+    assert format in refusal(tmp_path / "run" / file)
+
+
+def test_steps_without_counters_are_ordered_by_the_numbers_in_their_names(tmp_path):
+    for epoch in (9, 10):
+        dcp.save({"w": torch.zeros(2)}, checkpoint_id=tmp_path / f"model_{epoch}", no_dist=True)
+    assert ckptsvc.open(tmp_path).path == str(tmp_path / "model_10")
