@@ -1,4 +1,4 @@
-"""Bounds on what a checkpoint may ask of us. docs/formats.md states them for users."""
+"""Limits on the size of a checkpoint's metadata. The docs state them for users."""
 
 import math
 from collections.abc import Sequence
@@ -7,17 +7,17 @@ from .errors import Unsupported
 
 PICKLE_BYTES = 64 << 20
 PICKLE_OPERATIONS = 10_000_000
-# A DCP .metadata lists the chunks of all ranks. It may count as one pickle for each so many bytes of their files.
+# A DCP .metadata lists the chunks of all ranks, so its pickle limits are multiplied by its data's size over this.
 DCP_BYTES_FOR_A_PICKLE = 32 << 20
 DCP_PICKLES = 32
-VALUES = 10_000_000  # in a JSON document, or in a pickle with what it shares counted each time
+VALUES = 10_000_000  # in a JSON document, or in a pickle, where shared values count once for each reference
 NESTING = 100
 TENSORS = 250_000
 TENSORS_IN_A_FILE = 4 * TENSORS  # a weight, its master and two moments
-STATES = 256  # of one flat DeepSpeed partition, each of which every parameter in it gets
+STATES = 256  # optimizer states of one parameter or flat partition
 DIMENSIONS = 32
-ELEMENTS = 1 << 48  # also of an empty tensor without its zeros, which numpy and safetensors multiply out
-REPEATED_BYTES = 256 << 20  # what expanded tensors may add to one file
+ELEMENTS = 1 << 48  # for an empty tensor, the product of its nonzero dimensions
+REPEATED_BYTES = 256 << 20  # bytes that stride-0 views may add to one file
 NAME_LENGTH = 4096
 RANKS = 65_536
 ZIP_DIRECTORY_BYTES = 256 << 20

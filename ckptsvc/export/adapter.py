@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..catalog import Catalog
+from ..catalog.wrappers import unwrapped, without_adapter_name
 from ..errors import ExportRefused
-from ..formats.wrappers import unwrapped, without_adapter_name
 from ..wording import some
 
 # The methods whose saved weights are their live ones. Others compute, compress or share what they save.

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..catalog import DType
+from ..documents import parse_object, render
 from ..errors import AccessDenied, NotFound
-from ..formats.documents import parse_object, render
 from ..formats.safetensors.conventions import ADAPTER_CONFIG
 from ..storage import File, Store
 from .files import PlannedFile

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ..documents import parse_object
 from ..errors import AccessDenied, DamagedCheckpoint, OutputError, Unsupported
 from ..formats import Source, format_of, sharded_format
-from ..formats.documents import parse_object
 from ..formats.safetensors import conventions
 from ..formats.safetensors.conventions import ADAPTER, INDEX_SUFFIX, MODEL, OPTIMIZER, OPTIMIZER_JSON, SUFFIX
 from ..formats.safetensors.header import read_metadata

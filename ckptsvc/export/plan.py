@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from ..catalog import WEIGHT, Catalog, DType, Json, Parameter
+from ..documents import render
 from ..errors import ExportRefused, UsageError
-from ..formats.documents import render
 from ..formats.safetensors import conventions, optimizer_json
 from ..formats.safetensors.conventions import ADAPTER, INDEX_SUFFIX, MODEL, OPTIMIZER, OPTIMIZER_JSON, SUFFIX
 from ..options import ExportOptions

@@ -12,7 +12,13 @@ from itertools import groupby, pairwise
 
 from ..catalog import WEIGHT, Catalog, DType, Json, Parameter, partition_numel
 from ..errors import ExportRefused
-from ..formats.deepspeed.partitions import MOMENTUM, BufferPlan, plan_concatenated, plan_even_split, round_robin_order
+from ..formats.deepspeed.zero.partitions import (
+    MOMENTUM,
+    BufferPlan,
+    plan_concatenated,
+    plan_even_split,
+    round_robin_order,
+)
 from ..wording import some
 from .storages import NewStorage, Run
 from .target import Target

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..catalog import Catalog, Checksums, DType, Tensor
+from ..catalog.wrappers import absent_bases, unwrapped
 from ..errors import ExportRefused
 from ..formats import read_extras
-from ..formats.deepspeed.fields import lookup
+from ..formats.deepspeed.files.fields import lookup
 from ..formats.torchfile import Opaque, StoredTensor, TorchFile, TorchFiles
 from ..formats.torchfile.values import Storage
-from ..formats.wrappers import absent_bases, unwrapped
 from ..storage import File, Reader, Store
 from .storages import NewStorage, copy_of, storage_of
 

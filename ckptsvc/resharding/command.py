@@ -12,7 +12,7 @@ from ..export.files import PlannedFile
 from ..export.threads import Threads
 from ..export.work import Progress, Work
 from ..formats import Source
-from ..formats.latest import LATEST
+from ..formats.run_files import LATEST
 from ..reading import ChecksumVerifier, TensorReader, UnreadBytes
 from ..storage import Reader, Store
 from ..storage.commit import STAGING_PREFIX, Staging, require_space

@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import re
 
+from ..documents import parse_object, render
 from ..export.assets import is_asset_name
 from ..export.files import PlannedFile
-from ..formats.documents import parse_object, render
-from ..formats.latest import LATEST
+from ..formats.run_files import LATEST
 from ..storage import Listing, Store
 from ..wording import some
 from .target import Target

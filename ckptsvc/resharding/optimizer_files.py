@@ -8,7 +8,7 @@ from typing import Any
 
 from ..catalog import WEIGHT, Catalog, Json
 from ..errors import ExportRefused
-from ..formats.deepspeed.fields import lookup
+from ..formats.deepspeed.files.fields import lookup
 from ..formats.torchfile import Name, Opaque
 from ..wording import some
 from .buffers import Buffer, PlannedGroup

@@ -8,10 +8,10 @@ import torch
 
 from ckptsvc.catalog import Catalog, Parameter
 from ckptsvc.formats import open_source, read_extras, sharded_format, walk
-from ckptsvc.formats.batches import global_batch_size, nearest_batch
-from ckptsvc.formats.latest import LATEST, read_tag
+from ckptsvc.formats.deepspeed.batch_size import global_batch_size, nearest_batch
 from ckptsvc.formats.native.names import MANIFEST
 from ckptsvc.formats.native.reader import read_part
+from ckptsvc.formats.run_files import LATEST, read_tag
 from ckptsvc.reading import ChecksumVerifier, UnreadBytes
 from ckptsvc.storage import Store
 from ckptsvc.wording import some

@@ -8,9 +8,9 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ckptsvc.catalog import Catalog, Parameter
+from ckptsvc.catalog.wrappers import unwrapped, without_adapter_name
 from ckptsvc.errors import CkptsvcError
 from ckptsvc.formats import open_source
-from ckptsvc.formats.wrappers import unwrapped, without_adapter_name
 from ckptsvc.reading import ChecksumVerifier, UnreadBytes
 from ckptsvc.storage import Store
 from ckptsvc.wording import some

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ckptsvc.formats.latest import LATEST
 from ckptsvc.formats.native.commit import Save, prune
 from ckptsvc.formats.native.shards import ShardPlan
+from ckptsvc.formats.run_files import LATEST
 
 from ..accelerator import SideStream, get_accelerator
 from ..errors import CheckpointError

@@ -1,4 +1,4 @@
-"""The `.distcp` files, in which each chunk is a whole `torch.save` archive, one after another."""
+"""The `.distcp` files. Each is a sequence of chunks, and each chunk is a complete `torch.save` archive."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ...catalog import Extent, Json, SingleFile
+from ...documents import plain
 from ...errors import DamagedCheckpoint
 from ...storage import File, Reader, damaged
-from ..documents import plain
 from ..torchfile import StoredTensor, TorchFile, TorchFiles
 from ..torchfile.values import is_unreadable_tensor
 from .metadata import Entry, Location
@@ -19,7 +19,7 @@ _READ_AT_ONCE = 4096
 _VALUES_KEPT = 256
 
 
-class _Window(Reader):
+class _ChunkReader(Reader):
     """Shows one chunk's bytes as a file."""
 
     def __init__(self, reader: Reader, file: File, location: Location) -> None:
@@ -41,11 +41,11 @@ class _Window(Reader):
 
 class Value(NamedTuple):
     plain: Json
-    holds_tensors: bool  # of more than one element, for which `plain` has only a description
+    holds_tensors: bool  # tensors of more than one element, which `plain` only describes
 
 
-class Form(NamedTuple):
-    """What chunks of one length, dtype and shape have in common, if their bytes before the data are the same."""
+class ChunkLayout(NamedTuple):
+    """Where the data is within a chunk. Chunks with the same length, dtype, shape and leading bytes share one."""
 
     head: bytes
     strides: tuple[int, ...] | None
@@ -57,11 +57,11 @@ class Chunks:
     def __init__(self, reader: Reader, files: Mapping[str, File]) -> None:
         self._reader = reader
         self._files = files
-        self._forms: dict[object, Form | None] = {}
+        self._layouts: dict[object, ChunkLayout | None] = {}
         self._values: dict[bytes, Value] = {}
 
     def value(self, location: Location) -> Value:
-        """Thousands of parameters repeat the same few."""
+        """Small values are cached, because thousands of parameters repeat the same hyperparameters."""
         window = self._window(location)
         if location.length > len(window.head):
             return _decode(window)
@@ -71,22 +71,24 @@ class Chunks:
             self._values[window.head] = _decode(window)
         return self._values[window.head]
 
-    def form(self, entry: Entry, shape: tuple[int, ...], location: Location) -> Form | None:
-        """Most chunks are like an earlier one, and then two small reads replace the parsing of an archive.
+    def layout(self, entry: Entry, shape: tuple[int, ...], location: Location) -> ChunkLayout | None:
+        """None if the tensor is not a plain view of a storage.
 
-        None for a tensor that is no plain view of a storage.
+        Most chunks have the layout of an earlier one. Two small reads confirm that, which is faster than parsing.
         """
         file, start = self._files[location.name], location.offset
         key = (location.length, entry.dtype, shape)
-        if (form := self._forms.get(key)) and self._reader.read(file, start, len(form.head)) == form.head:
-            descriptor = self._reader.read(file, start + form.storage.stop, 8)
+        if (layout := self._layouts.get(key)) and self._reader.read(file, start, len(layout.head)) == layout.head:
+            descriptor = self._reader.read(file, start + layout.storage.stop, 8)
             if descriptor.startswith(_DESCRIPTOR):
                 crc = int.from_bytes(descriptor[4:], "little")
-                return Form(form.head, form.strides, form.offset, Extent(form.storage.start, form.storage.stop, crc))
-        form = self._forms[key] = self._parse_chunk(entry, shape, location)
-        return form
+                return ChunkLayout(
+                    layout.head, layout.strides, layout.offset, Extent(layout.storage.start, layout.storage.stop, crc)
+                )
+        layout = self._layouts[key] = self._parse_chunk(entry, shape, location)
+        return layout
 
-    def _parse_chunk(self, entry: Entry, shape: tuple[int, ...], location: Location) -> Form | None:
+    def _parse_chunk(self, entry: Entry, shape: tuple[int, ...], location: Location) -> ChunkLayout | None:
         source = self._window(location).open()
         stored: Any = source.root
         if is_unreadable_tensor(stored):
@@ -111,13 +113,13 @@ class Chunks:
         assert isinstance(layout, SingleFile)
         start = layout.offset - stored.offset * stored.dtype.size
         head = self._reader.read(self._files[location.name], location.offset, start)
-        return Form(head, layout.strides, layout.offset, Extent(start, start + member.size, member.crc))
+        return ChunkLayout(head, layout.strides, layout.offset, Extent(start, start + member.size, member.crc))
 
-    def _window(self, location: Location) -> _Window:
-        return _Window(self._reader, self._files[location.name], location)
+    def _window(self, location: Location) -> _ChunkReader:
+        return _ChunkReader(self._reader, self._files[location.name], location)
 
 
-def _decode(window: _Window) -> Value:
+def _decode(window: _ChunkReader) -> Value:
     source = window.open()
     holds_tensors = False
 
@@ -126,5 +128,5 @@ def _decode(window: _Window) -> Value:
         holds_tensors |= is_unreadable_tensor(value) or (type(value) is StoredTensor and math.prod(value.shape) > 1)
         return source.plain_leaf(value)
 
-    # Never cut off, unless it repeats itself by reference: this may be the list of a group's 50,000 names.
+    # The limit grows with the file, because this may be the list of a group's 50,000 names.
     return Value(plain(source.root, leaf, most=window.file.size), holds_tensors)

@@ -9,7 +9,7 @@ from ... import limits
 from ...catalog import Box, DType
 from ...catalog.boxes import Shape
 from ...storage import File, Reader, damaged
-from ..refusals import too_new, unsupported
+from ..errors import too_new, unsupported
 from ..torchfile import Name, Opaque
 from ..torchfile.unpickle import Truncated, unpickle
 from ..torchfile.values import DTYPES_BY_NAME, as_counts, as_shape, builders, is_count
@@ -26,7 +26,7 @@ class Location(NamedTuple):
 
 @dataclass(slots=True)
 class Entry:
-    """A tensor in chunks, or without a shape any other value, which is one chunk."""
+    """One leaf of the saved dict: a tensor in chunks or, if it has no shape, any other value in one chunk."""
 
     path: Path  # the keys that lead to it in the dict that was saved
     is_flattened: bool  # otherwise a whole dict may have been saved as one value
@@ -44,7 +44,7 @@ def dotted(path: Path) -> str:
 
 
 def read_metadata(file: File, reader: Reader, data_bytes: int = 0) -> dict[str, Entry]:
-    """`data_bytes` is the size of the files that it describes, with which its limits grow."""
+    """`data_bytes` is the total size of the `.distcp` files. The limits on the metadata grow with it."""
     pickles = min(max(1, data_bytes // limits.DCP_BYTES_FOR_A_PICKLE), limits.DCP_PICKLES)
     if file.size > pickles * limits.PICKLE_BYTES:
         raise limits.exceeded(file, "bytes of pickle", pickles * limits.PICKLE_BYTES)
@@ -72,8 +72,8 @@ def _entries(metadata: dict[str, Any], file: File) -> dict[str, Entry]:
     if type(listed) is not dict or type(paths) is not dict:
         raise TypeError
     entries: dict[str, Entry] = {}
-    room = 2 * file.size  # each name and chunk takes bytes of its own, unless the pickle repeats them by reference
-    # The entries are listed by the rank that wrote them, and the paths in the order of the saved dict.
+    room = 2 * file.size  # a bound on names and chunks, which a crafted pickle could repeat by reference
+    # `paths` has the order of the saved dict. `listed` is ordered by the rank that wrote each entry.
     for name in dict.fromkeys([*(name for name in paths if name in listed), *listed]):
         entry = Entry(_path(paths.get(name, (name,)), file), name in paths)
         room -= len(entry.name) + _describe(entry, listed[name], locations, _name(name, file), file)
@@ -83,7 +83,7 @@ def _entries(metadata: dict[str, Any], file: File) -> dict[str, Entry]:
 
 
 def _describe(entry: Entry, described: Any, locations: dict[tuple[str, Shape], Location], key: str, file: File) -> int:
-    """Returns the number of chunks that were listed, the empty ones too."""
+    """Fill in the entry's shape, dtype and chunks. Returns the number of chunks, empty ones included."""
     if described.maker.name == "BytesStorageMetadata":
         entry.chunks[Box((), ())] = locations[key, ()]
         return 1
@@ -109,7 +109,7 @@ def _name(value: Any, file: File) -> str:
         raise TypeError
     if len(value) > limits.NAME_LENGTH:
         raise limits.exceeded(file, "characters in a name", limits.NAME_LENGTH)
-    value.encode()  # which fails on half of a surrogate pair
+    value.encode()  # raises for an unpaired surrogate
     return value
 
 

@@ -8,17 +8,16 @@ from functools import partial
 from itertools import islice
 
 from ...catalog import Catalog, DType, Parameter, Tensor, Training
+from ...catalog.wrappers import absent_bases
 from ...errors import NotFound
 from ...storage import Listing, Store
 from ...wording import some
-from ..keys import choices
-from ..refusals import UNREADABLE_TENSOR, unsupported
+from ..errors import UNREADABLE_TENSOR, choices, unsupported
+from ..run_files import read_trainer_state
 from ..torchfile.values import is_count
-from ..trainer_state import read_trainer_state
-from ..wrappers import absent_bases
 from .chunks import Value
+from .entries import CheckpointFolder
 from .folders import step_folders
-from .items import Items
 from .metadata import Entry
 from .optimizer import OptimizerStates, split_off_optimizers
 from .state_dicts import StateDict, choose, is_weight
@@ -37,7 +36,7 @@ def read_catalog(store: Store, paths: Sequence[str], key: str | None) -> Catalog
         for folder in folders:
             name = os.path.basename(folder.path)
             alike = [other for other in elsewhere if len(folders) == 1 or os.path.basename(other.path) == name]
-            parts.append(Items(store, reader, [folder, *alike]))
+            parts.append(CheckpointFolder(store, reader, [folder, *alike]))
         step = read_trainer_state(store, os.path.dirname(path)).get("global_step")
         return _CatalogReader(path, parts, key).catalog(step if is_count(step) else None)
 
@@ -48,7 +47,7 @@ def _refuse_megatron(folder: Listing) -> None:
 
 
 class _CatalogReader:
-    def __init__(self, path: str, parts: list[Items], key: str | None) -> None:
+    def __init__(self, path: str, parts: list[CheckpointFolder], key: str | None) -> None:
         self._path = path
         self._parts = parts
         self._was_chosen = key is not None

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from ...catalog.wrappers import NameIndex
 from ...wording import some
-from ..keys import DEFAULT_KEY, ambiguous_model, choices, unknown_key
-from ..wrappers import NameIndex
+from ..errors import DEFAULT_KEY, ambiguous_model, choices, unknown_key
 from .metadata import Entry, Path, dotted
 from .optimizer import SavedOptimizer
 

@@ -8,7 +8,7 @@ from ...catalog import Catalog, Checksums
 from ...errors import DamagedCheckpoint
 from ...storage import File, Store
 from ..base import Extras, Format, ReadOptions, UnusedData
-from .names import is_shard_name
+from .files.names import is_shard_name
 
 
 class DeepSpeed(Format):

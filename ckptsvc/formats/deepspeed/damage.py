@@ -13,7 +13,7 @@ from ...storage import File, Listing, Reader, Store, damaged
 from ...storage.files import changed
 from ..base import UnusedData, UnusedTensor
 from ..torchfile import StoredTensor, TorchFiles, zipdir
-from .names import is_shard_name, rank_in
+from .files.names import is_shard_name, rank_in
 
 _DEEPEST_KEY = 12
 
@@ -82,7 +82,7 @@ def _unlisted(file: File, reader: Reader, listed: Checksums) -> Iterator[tuple[E
 def _floats(opener: TorchFiles, file: File, unlisted: Checksums) -> list[UnusedTensor]:
     source = opener.open(file)
     found = []
-    room = 2 * file.size  # views can repeat a storage without end
+    room = 2 * file.size  # a bound on the bytes to scan, since any number of views can share a storage
     for keys, stored in _tensors_in(source.root, (), set()):
         size = math.prod(stored.shape) * stored.dtype.size
         if stored.dtype.is_float and stored.dtype.size < size <= min(room, stored.storage.size):

@@ -1,4 +1,4 @@
-"""The scheduler, the loss scaler and the script's client state, rebuilt from inert pickles."""
+"""The scheduler, the loss scaler and the script's client state, rebuilt without running their pickles."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from ...catalog import Catalog
 from ...storage import File, Store
 from ..base import Extras
 from ..torchfile import Name, Opaque, StoredTensor, TorchFile, TorchFiles
-from .fields import lookup
+from .files.fields import lookup
 
-# DeepSpeed merges the client state into the top level of the model file, so it is whatever else stands there.
+# DeepSpeed merges the client state into the top level of the model file. Any key but these is client state.
 _OWN_KEYS = re.compile(
     r"module|buffer_names|optimizer|(frozen_)?param_shapes|frozen_param_fragments|shared_params|lr_scheduler"
     r"|data_sampler|random_ltd|(sparse|csr)_tensor_module_names|skipped_steps|global_(steps|samples)|[dm]p_world_size"
@@ -83,7 +83,7 @@ class _Rebuilder:
             return value
         if id(value) not in self._rebuilt:
             self._rebuilt[id(value)] = self._build(value, where, depth + 1)
-            self._rebuilt[~id(value)] = value  # kept alive, or another could take its id
+            self._rebuilt[~id(value)] = value  # keeps the object alive, so that its id is not reused
         return self._rebuilt[id(value)]
 
     def _build(self, value: Any, where: str, depth: int) -> Any:
@@ -100,7 +100,7 @@ class _Rebuilder:
             case Opaque(Name("collections", "Counter"), (dict() as counts,)):
                 return self.rebuild(counts, where, depth)
         if (known := _bytes(value)) is not None or (known := _array(value)) is not None:
-            self._built_bytes += memoryview(known).nbytes  # any number of calls can name one long text
+            self._built_bytes += memoryview(known).nbytes  # a crafted pickle can pass one long string to many calls
             if self._built_bytes > limits.PICKLE_BYTES:
                 raise limits.exceeded(self._source.file, "bytes of pickle", limits.PICKLE_BYTES)
             return known

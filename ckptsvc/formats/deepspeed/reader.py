@@ -12,22 +12,21 @@ from ...storage import File, Listing, Store
 from ...wording import some
 from ..base import ReadOptions
 from ..torchfile import TorchFiles
-from . import agreement, fields
-from .data_parallel import ModelPart
-from .model_file import ModelFile
-from .names import StepNames, sort_names
-from .placement import Placement
+from .contents import ShardContents
+from .files import consistency, fields
+from .files.model_file import ModelFile
+from .files.names import StepNames, merge_sequence_ranks, sort_names
+from .files.step_files import StepFiles
 from .renames import use_state_dict_names
-from .sequence_parallel import merge_sequence_ranks
 from .state_dict import StateDict, resolve_names
-from .step_files import StepFiles
-from .unpartitioned import read_unpartitioned, read_unpartitioned_experts
+from .zero.model_part import ModelPart
+from .zero.stage0 import read_unpartitioned, read_unpartitioned_experts
 
 
 def read_catalog(store: Store, listings: Sequence[Listing], options: ReadOptions) -> Catalog:
     """The first listing is the step folder; any others hold the files of further nodes."""
     with store.reader() as reader:
-        return _Reading(StepFiles(store, reader), sort_names(listings), options).catalog()
+        return _CatalogReader(StepFiles(store, reader), sort_names(listings), options).catalog()
 
 
 def peek_step(store: Store, listing: Listing) -> int | None:
@@ -35,8 +34,11 @@ def peek_step(store: Store, listing: Listing) -> int | None:
         return ModelFile(TorchFiles(reader).open(store.file(*sort_names([listing]).of(0).first_model()))).step
 
 
-class _Reading:
-    """Model-parallel rank m is stage m // T and tensor-parallel rank m % T. A slice is all stages of one such rank."""
+class _CatalogReader:
+    """With T tensor-parallel ranks, model-parallel rank m is pipeline stage m // T and tensor-parallel rank m % T.
+
+    A slice is the list of all stages of one tensor-parallel rank.
+    """
 
     def __init__(self, files: StepFiles, names: StepNames, options: ReadOptions) -> None:
         self._files = files
@@ -52,7 +54,7 @@ class _Reading:
             raise self._parts[0].optimizer_files_error(suggest_16_bit=True)
 
     def catalog(self) -> Catalog:
-        placement, state_dict = self._read_universal() if self._names.universal else self._read_shards()
+        contents, state_dict = self._read_universal() if self._names.universal else self._read_shards()
         for part in self._parts:
             part.model.record_checksums()
         degrees = {
@@ -60,17 +62,17 @@ class _Reading:
             "pipeline": len(self._slices[0]),
             "expert": max(part.experts.degree if part.experts else 1 for part in self._parts),
         }
-        training = self._model.training(placement.stage, placement.world_size)
+        training = self._model.training(contents.stage, contents.world_size)
         return Catalog(
             format="deepspeed",
             path=self._names.folder,
             files=tuple(self._files.used),
             parameters=state_dict.parameters,
-            groups=tuple(placement.groups),
+            groups=tuple(contents.groups),
             training=replace(training, model_parallel={kind: n for kind, n in degrees.items() if n > 1}),
             checksums=self._files.opener.checksums,
             missing=state_dict.missing,
-            optimizer_problem=placement.optimizer_problem,
+            optimizer_problem=contents.optimizer_problem,
             warnings=tuple(dict.fromkeys([*state_dict.warnings, *self._leftovers()])),
             consulted=self._consulted,
         )
@@ -88,8 +90,8 @@ class _Reading:
                 "shard_mismatch",
             )
         parts = [first, *(ModelPart(self._files, names.of(mp)) for mp in range(1, count))]
-        facts = [(part.model.file, agreement.run_facts(part.model)) for part in parts]
-        agreement.require_agreement(facts, agreement.expected_of_tag(os.path.basename(names.folder)))
+        properties = [(part.model.file, consistency.run_properties(part.model)) for part in parts]
+        consistency.require_agreement(properties, consistency.expected_of_tag(os.path.basename(names.folder)))
         return parts
 
     def _tensor_degree(self) -> int:
@@ -105,118 +107,125 @@ class _Reading:
             raise fields.malformed(model.file, "the number of tensor-parallel ranks")
         return degree
 
-    def _read_shards(self) -> tuple[Placement, StateDict]:
-        placements, state_dicts = zip(*(self._read_slice(rank) for rank in range(self._tp)), strict=True)
-        placement = placements[0]
-        placement.optimizer_problem = next(filter(None, (other.optimizer_problem for other in placements)), None)
-        return placement, self._join(state_dicts, placement)
+    def _read_shards(self) -> tuple[ShardContents, StateDict]:
+        all_contents, state_dicts = zip(*(self._read_slice(rank) for rank in range(self._tp)), strict=True)
+        contents = all_contents[0]
+        contents.optimizer_problem = next(filter(None, (other.optimizer_problem for other in all_contents)), None)
+        return contents, self._join(state_dicts, contents)
 
-    def _read_slice(self, rank: int) -> tuple[Placement, StateDict]:
+    def _read_slice(self, rank: int) -> tuple[ShardContents, StateDict]:
         stages = self._slices[rank]
         for part in stages:
             part.read_experts(self._tp > 1)
         if len(stages) > 1 or stages[0].model.tree["module"] is None:
-            placement = self._place_pipeline(stages, self._names.layers.get(rank, {}))
+            contents = self._place_pipeline(stages, self._names.layers.get(rank, {}))
         else:
-            placement = self._place(stages[0])
-            use_state_dict_names(stages[0].model, placement, self._files.tensors)
-        state_dict = resolve_names(stages[0].model, placement)
-        state_dict.warnings = [*placement.warnings, *state_dict.warnings]
+            contents = self._place(stages[0])
+            use_state_dict_names(stages[0].model, contents, self._files.tensors)
+        state_dict = resolve_names(stages[0].model, contents)
+        state_dict.warnings = [*contents.warnings, *state_dict.warnings]
         if stages[0].ranks:
             state_dict.warnings += self._compare_with_models(stages, _distinct(state_dict))
-        return placement, state_dict
+        return contents, state_dict
 
-    def _place(self, part: ModelPart) -> Placement:
+    def _place(self, part: ModelPart) -> ShardContents:
         if self._lacks_masters:
-            placement = part.without_optimizer_files()
+            contents = part.without_optimizer_files()
         elif part.is_partitioned:
-            placement = part.place_partitions()
+            contents = part.place_partitions()
         else:
             part.require_unpartitioned()
             if not part.experts:
                 return read_unpartitioned(part.model, [part.model.source], self._files.tensors)
-            placement = read_unpartitioned_experts(self._files, part)
+            contents = read_unpartitioned_experts(self._files, part)
         if part.experts:
-            part.experts.complete(placement)
-        return placement
+            part.experts.complete(contents)
+        return contents
 
-    def _place_pipeline(self, stages: list[ModelPart], layers: dict[int, str]) -> Placement:
-        from . import pipeline, unlisted
+    def _place_pipeline(self, stages: list[ModelPart], layers: dict[int, str]) -> ShardContents:
+        from .parallel import pipeline
+        from .zero import slice_mappings
 
         files, models, folder = self._files, [part.model for part in stages], self._names.folder
         if self._lacks_masters:
-            pipeline.adopt_layers(files, models, layers, None, folder)
+            pipeline.add_layers(files, models, layers, None, folder)
             if any(models[0].key(name) not in models[0].module for model in models for name in model.trainable_names):
                 raise stages[0].optimizer_files_error()  # only the masters show which layers are a tied module
             return stages[0].without_optimizer_files()
         if not stages[0].is_partitioned and models[0].tree["module"] is None:
-            # Nothing tells which layers a stage had, so all the stages' optimizers are matched as one.
+            # Nothing records which layers a stage had, so the optimizers of all stages are matched together.
             for part in stages:
                 part.require_unpartitioned()
-            pipeline.adopt_layers(files, models, layers, None, folder)
+            pipeline.add_layers(files, models, layers, None, folder)
             return read_unpartitioned(models[0], [model.source for model in models], files.tensors)
-        placement = pipeline.join_stages(models, list(map(self._place, stages)), files.tensors)
-        pipeline.adopt_layers(files, models, layers, placement, folder)
+        contents = pipeline.join_stages(models, list(map(self._place, stages)), files.tensors)
+        pipeline.add_layers(files, models, layers, contents, folder)
         if models[0].is_bf16_pipeline:
-            unlisted.give_shapes(models[0], placement)
-        return placement
+            slice_mappings.give_shapes(models[0], contents)
+        return contents
 
     def _compare_with_models(self, stages: list[ModelPart], parameters: list[Parameter]) -> list[str]:
-        """Experts are judged apart, so that the rest cannot outvote a wrong order of ranks."""
+        """Experts are compared separately. Otherwise the other weights could hide a wrong order of expert ranks."""
         first, reader = stages[0], self._files.opener.reader
         experts = {p.name for part in stages if part.experts for p in parameters if part.experts.owns(p.name)}
         warnings = []
         for wanted in dict.fromkeys([False, bool(experts)]):
-            strays, judged = agreement.find_strays((p for p in parameters if (p.name in experts) == wanted), reader)
-            if strays and first.model.is_terse:  # the order of its parameters was inferred, so nothing excuses this
-                raise agreement.mismatch(strays[0], first.model.file, "its master weights are not the model's weights")
-            warnings += agreement.compare_with_model(first.model, first.ranks[0], strays, judged)
+            mismatched, judged = consistency.find_mismatched_ranks(
+                (p for p in parameters if (p.name in experts) == wanted), reader
+            )
+            if (
+                mismatched and first.model.lacks_metadata
+            ):  # the order of its parameters was inferred, so a mismatch means that the order is wrong
+                raise consistency.mismatch(
+                    mismatched[0], first.model.file, "its master weights are not the model's weights"
+                )
+            warnings += consistency.compare_with_model(first.model, first.ranks[0], mismatched, judged)
         for later in stages[1:]:
-            warnings += agreement.compare_with_model(later.model, later.ranks[0], [], 0)
+            warnings += consistency.compare_with_model(later.model, later.ranks[0], [], 0)
         return warnings
 
-    def _join(self, state_dicts: Sequence[StateDict], placement: Placement) -> StateDict:
+    def _join(self, state_dicts: Sequence[StateDict], contents: ShardContents) -> StateDict:
         if len(state_dicts) == 1:
             return state_dicts[0]
-        from .join_rules import UserRules
-        from .tensor_parallel import Joiner
+        from .parallel.join_rules import UserRules
+        from .parallel.tensor_parallel import TensorParallelJoiner
 
         folder = self._names.folder
         rules = UserRules(self._files.store, self._options.tp_rules, folder)
-        joiner = Joiner([stages[0].model for stages in self._slices], rules, self._files.tensors, folder)
+        joiner = TensorParallelJoiner([stages[0].model for stages in self._slices], rules, self._files.tensors, folder)
         joined = joiner.join(state_dicts)
         if rules.path:
             self._consulted = (self._files.store.file(rules.path),)
-        placement.optimizer_problem = placement.optimizer_problem or joiner.optimizer_problem
+        contents.optimizer_problem = contents.optimizer_problem or joiner.optimizer_problem
         return joined
 
-    def _read_universal(self) -> tuple[Placement, StateDict]:
-        """Only what was not trained still lies in pieces, in the model files."""
+    def _read_universal(self) -> tuple[ShardContents, StateDict]:
+        """Trained parameters are complete in a universal checkpoint. The others are still in pieces."""
         from .universal import read_universal, require_unscrambled
 
         folder, models = self._names.universal, [part.model for part in self._slices[0]]
         assert folder is not None
-        placement = read_universal(self._files, folder, models, self._tp > 1)
-        whole = {parameter.name for parameter in placement.parameters}
-        state_dicts = [self._beside_universal(stages, placement) for stages in self._slices]
+        contents = read_universal(self._files, folder, models, self._tp > 1)
+        whole = {parameter.name for parameter in contents.parameters}
+        state_dicts = [self._beside_universal(stages, contents) for stages in self._slices]
         if self._tp == 1:
             require_unscrambled(_distinct(state_dicts[0]), self._model, self._files, folder)
-            return placement, state_dicts[0]
+            return contents, state_dicts[0]
         require_unscrambled([], self._model, self._files, folder)
         rest = [
             replace(s, parameters={n: p for n, p in s.parameters.items() if p.name not in whole}) for s in state_dicts
         ]
-        joined = self._join(rest, placement)
-        return placement, replace(joined, parameters=state_dicts[0].parameters | joined.parameters)
+        joined = self._join(rest, contents)
+        return contents, replace(joined, parameters=state_dicts[0].parameters | joined.parameters)
 
-    def _beside_universal(self, stages: list[ModelPart], trained: Placement) -> StateDict:
+    def _beside_universal(self, stages: list[ModelPart], trained: ShardContents) -> StateDict:
         model = stages[0].model
-        placement = replace(trained, parameters=list(trained.parameters), missing={})
+        contents = replace(trained, parameters=list(trained.parameters), missing={})
         if model.frozen_shapes and (frozen := stages[0].compare_model_files(model.world_size or 1)):
-            frozen.place(placement)
+            frozen.place(contents)
         if model.tree["module"] is None or not model.tensors.keys() - model.buffer_names:
-            model.adopt(dict.fromkeys(parameter.name for parameter in trained.parameters))
-        state_dict = resolve_names(model, placement)
+            model.add_entries(dict.fromkeys(parameter.name for parameter in trained.parameters))
+        state_dict = resolve_names(model, contents)
         if model.tree["module"] is None:
             lost = "the universal form of a pipeline holds only what was trained"
             state_dict.missing |= {name: lost for part in stages for name in sorted(part.model.buffer_names)}

@@ -10,24 +10,23 @@ from dataclasses import replace
 
 from ...catalog import DType, Tensor
 from ...reading import TensorReader
-from .model_file import ModelFile
-from .placement import Placement
-from .replicas import sample
+from .contents import ShardContents, sample
+from .files.model_file import ModelFile
 
 _PrefixRule = tuple[str, str]  # the live prefix, and what the state dict has in its place
 
 
-def use_state_dict_names(model: ModelFile, placement: Placement, reader: TensorReader) -> None:
+def use_state_dict_names(model: ModelFile, contents: ShardContents, reader: TensorReader) -> None:
     """Rename, in place, all that the model file lists under live names."""
-    live = {parameter.name: parameter.weight for parameter in placement.parameters}
-    if placement.stage < 3:
+    live = {parameter.name: parameter.weight for parameter in contents.parameters}
+    if contents.stage < 3:
         live = {name: model.tensor(stored) for name, stored in model.frozen_fragments.items()} | live
     unlisted = {name: weight for name, weight in live.items() if name not in model.module}
     known = {*live, *model.buffer_names, *model.recorded_ties}
     unclaimed = {name: stored for name, stored in model.tensors.items() if name not in known}
     if not unlisted or not unclaimed:
         return
-    if placement.stage == 3:  # the state dict has only empty placeholders, so the names must decide
+    if contents.stage == 3:  # the state dict has only empty placeholders, so the names must decide
         placeholders = [name for name, stored in unclaimed.items() if stored.shape == (0,)]
         rules = _prefix_rules(list(unlisted), placeholders, lambda old, new: True)
         renames = {name: new for name in unlisted if (new := _apply(rules, name)) in unclaimed}
@@ -35,10 +34,10 @@ def use_state_dict_names(model: ModelFile, placement: Placement, reader: TensorR
             return
     else:
         rules, renames = _by_values(unlisted, {name: model.tensor(s) for name, s in unclaimed.items()}, reader)
-    for name in (*model.buffer_names, *model.recorded_ties, *model.recorded_ties.values(), *placement.missing):
+    for name in (*model.buffer_names, *model.recorded_ties, *model.recorded_ties.values(), *contents.missing):
         if name not in model.module and (new := _apply(rules, name)) in unclaimed:
             renames.setdefault(name, new)
-    _rename(model, placement, lambda name: renames.get(name, name))
+    _rename(model, contents, lambda name: renames.get(name, name))
 
 
 def _by_values(
@@ -96,10 +95,10 @@ def _apply(rules: Sequence[_PrefixRule], name: str) -> str:
     return next((new + name[len(old) :] for old, new in rules if name.startswith(old)), name)
 
 
-def _rename(model: ModelFile, placement: Placement, renamed: Callable[[str], str]) -> None:
-    placement.parameters = [replace(parameter, name=renamed(parameter.name)) for parameter in placement.parameters]
-    placement.groups = [replace(group, order=tuple(map(renamed, group.order))) for group in placement.groups]
-    placement.missing = {renamed(name): reason for name, reason in placement.missing.items()}
+def _rename(model: ModelFile, contents: ShardContents, renamed: Callable[[str], str]) -> None:
+    contents.parameters = [replace(parameter, name=renamed(parameter.name)) for parameter in contents.parameters]
+    contents.groups = [replace(group, order=tuple(map(renamed, group.order))) for group in contents.groups]
+    contents.missing = {renamed(name): reason for name, reason in contents.missing.items()}
     model.buffer_names = set(map(renamed, model.buffer_names))
     model.recorded_ties = {renamed(alias): renamed(name) for alias, name in model.recorded_ties.items()}
     model.frozen_fragments = {renamed(name): stored for name, stored in model.frozen_fragments.items()}

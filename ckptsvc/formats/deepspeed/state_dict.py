@@ -1,17 +1,17 @@
-"""Giving every name of the module's state dict its values, its tie, or the reason why it has neither."""
+"""Resolving each name of the state dict to its values, to a tied parameter, or to the reason why it is missing."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
 from ...catalog import Parameter
+from ...catalog.wrappers import absent_bases
 from ...wording import option, some
-from ..refusals import UNREADABLE_TENSOR
+from ..errors import UNREADABLE_TENSOR
 from ..torchfile import StoredTensor
 from ..torchfile.values import is_unreadable_tensor
-from ..wrappers import absent_bases
-from .model_file import ModelFile
-from .placement import Placement
+from .contents import ShardContents
+from .files.model_file import ModelFile
 
 _PLACEHOLDER_SHAPE = (0,)
 _EXCLUDED = "the trainer left the frozen weights out"
@@ -24,9 +24,9 @@ class StateDict:
     warnings: list[str] = field(default_factory=list)
 
 
-def resolve_names(model: ModelFile, placement: Placement) -> StateDict:
-    stage, missing = placement.stage, placement.missing
-    stored = {parameter.name: parameter for parameter in placement.parameters}
+def resolve_names(model: ModelFile, contents: ShardContents) -> StateDict:
+    stage, missing = contents.stage, contents.missing
+    stored = {parameter.name: parameter for parameter in contents.parameters}
     result = StateDict(missing=dict(missing))
     ties = _ties(model, stored, stage)
     not_tensors = []
@@ -43,7 +43,7 @@ def resolve_names(model: ModelFile, placement: Placement) -> StateDict:
         elif stage == 3 and value.shape == _PLACEHOLDER_SHAPE and not name.endswith("_extra_state"):
             result.missing[name] = _why_absent(model, bool(unlisted))
         else:
-            kind = "buffer" if name.endswith("_extra_state") else placement.kind_of_the_rest
+            kind = "buffer" if name.endswith("_extra_state") else contents.default_kind
             stored[name] = Parameter(name, kind, model.tensor(value))
     if stage == 2:
         _add_unlisted_frozen(model, stored)
@@ -67,7 +67,7 @@ def resolve_names(model: ModelFile, placement: Placement) -> StateDict:
 
 
 def _ties(model: ModelFile, placed: dict[str, Parameter], stage: int) -> dict[str, str]:
-    """Each further name of a parameter, with the name that it is stored under."""
+    """Maps each alias of a tied parameter to the name that it is stored under."""
     tensors = model.tensors
     ties: dict[str, str] = {}
     for alias, name in model.recorded_ties.items():
@@ -93,7 +93,7 @@ def _ties(model: ModelFile, placed: dict[str, Parameter], stage: int) -> dict[st
 
 
 def _may_be_tied(alias: StoredTensor | None, original: StoredTensor | None) -> bool:
-    """Stages 1 and 2 find ties by address, which is the same for all empty tensors and for a transposed view."""
+    """Stages 1 and 2 record ties by data pointer, which all empty tensors share, as does a transposed view."""
     if alias is None or 0 in alias.shape:
         return False
     return original is None or (alias.shape, alias.strides, alias.dtype) == (
@@ -135,7 +135,7 @@ def _why_absent(model: ModelFile, has_unlisted: bool) -> str:
 
 
 def _note_excluded_frozen(model: ModelFile, result: StateDict, stage: int) -> None:
-    """`exclude_frozen_parameters` removes the names too. Only an adapter's own names show what is gone."""
+    """`exclude_frozen_parameters` drops the names too, so only an adapter's names can show what is missing."""
     flagged = stage >= 2 and model.tree.get("frozen_param_shapes", {}) is None
     if stage >= 2 and not flagged:
         return

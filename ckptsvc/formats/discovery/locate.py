@@ -12,9 +12,9 @@ from ...errors import CkptsvcError, DamagedCheckpoint, NotFound, UsageError
 from ...storage import Listing, Store
 from ...wording import option, some
 from ..base import DEFAULT_READ_OPTIONS, ReadOptions
-from ..keys import DEFAULT_KEY, other_models_warning
-from ..latest import LATEST, read_tag
+from ..errors import DEFAULT_KEY, other_models_warning
 from ..registry import sharded_format, unsharded_format
+from ..run_files import LATEST, read_tag
 from . import trainer, unread
 from .models import choose_model, from_client_state, has_key, is_accelerates, models_of_step
 from .steps import Step, saves_without_steps, steps_in, walk

@@ -12,7 +12,7 @@ from ...catalog import Catalog, Parameter, Tensor
 from ...errors import NotFound
 from ...storage import Store
 from ...wording import option, some
-from ..keys import DEFAULT_KEY, ambiguous_model, unknown_key
+from ..errors import DEFAULT_KEY, ambiguous_model, unknown_key
 from ..registry import read_extras
 from .steps import Step
 

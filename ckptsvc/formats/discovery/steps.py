@@ -13,8 +13,8 @@ from ...errors import AccessDenied, CkptsvcError, DamagedCheckpoint, NotFound
 from ...sorting import natural_key
 from ...storage import Listing, Store
 from ..base import Format, ReadOptions
-from ..latest import LATEST
 from ..registry import FORMATS, format_of_file, sharded_format, unsharded_format
+from ..run_files import LATEST
 from . import unread
 
 _NUMBERED = re.compile(r"(?:checkpoint|ckpt|step|iter(?:ation)?)[-_= ]?([0-9]{1,18})", re.IGNORECASE)

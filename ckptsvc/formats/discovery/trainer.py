@@ -11,9 +11,9 @@ from ...catalog import Catalog
 from ...errors import CkptsvcError
 from ...storage import File, Listing, Reader, Store
 from ...wording import option
+from ..run_files import read_trainer_state
 from ..safetensors.conventions import SUFFIX
 from ..safetensors.header import read_header
-from ..trainer_state import read_trainer_state
 
 _MODEL_FILE = re.compile(r"(model|pytorch_model|adapter_model)(-[0-9]+-of-[0-9]+)?\.(safetensors|bin)")
 

@@ -16,10 +16,10 @@ from ..._version import __version__
 from ...errors import CkptsvcError, OutputError
 from ...storage import Listing, Store
 from ...storage.durable import PENDING_PREFIX, make_folders, replacing, sync
-from ..latest import LATEST, read_tag
-from .manifest import seal
+from ..run_files import LATEST, read_tag
+from .manifest import render_manifest
 from .names import MANIFEST, ShardName, parse_shard_name
-from .reader import interpreting, open_manifest
+from .reader import checking_structure, open_manifest
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Save:
             raise OutputError(
                 f"Rank 0 cannot see {lacking[0]} in {self.folder}. Save to a file system that all ranks share."
             )
-        manifest = seal(
+        manifest = render_manifest(
             {"writer": f"ckptsvc {__version__}", "sequence": self.sequence, "assets": [*assets], **contents}
         )
         files = {os.path.join(self.folder, name): data for name, data in {**assets, MANIFEST: manifest}.items()}
@@ -108,7 +108,7 @@ def _steps(run: str) -> Iterator[Listing]:
 def _manifest(step: Listing) -> dict[str, Any]:
     """With each field that pruning relies on checked, since it may be another program's."""
     file, manifest = open_manifest(Store(), [step])
-    with interpreting(file):
+    with checking_structure(file):
         if not all(type(name) is str for name in (*_listed_shards(manifest), *manifest["assets"])):
             raise TypeError("a file's name is no string")
         return {"sequence": int(manifest["sequence"]), "assets": list(manifest["assets"]), "parts": manifest["parts"]}

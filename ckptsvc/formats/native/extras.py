@@ -16,7 +16,7 @@ from ..base import Extras
 from ..safetensors.header import Header, read_header
 from . import trees
 from .manifest import read_manifest
-from .reader import interpreting
+from .reader import checking_structure
 from .shards import OWN_KEY
 
 _OWN_PARTS = ("client_state", "random", "position", "module")
@@ -28,11 +28,11 @@ def read_extras(store: Store, catalog: Catalog, rank: int) -> Extras:
     with store.reader() as reader:
         manifest = read_manifest(manifest_file, reader)
         own_shard, first_shard = _Shard(shards[rank], reader, audit), _Shard(shards[0], reader, audit)
-        with interpreting(shards[rank]):
+        with checking_structure(shards[rank]):
             own = own_shard.decode(json.loads(own_shard.header().metadata[OWN_KEY]))
             client_state, random, position, module = (dict(own[key]) for key in _OWN_PARTS)
             extras = Extras(client_state=client_state, random=random, position=position, module=module)
-        with interpreting(manifest_file):
+        with checking_structure(manifest_file):
             extras.scheduler = first_shard.decode(manifest["scheduler"])
             extras.loss_scaler = _loss_scaler(manifest["loss_scaler"])
         audit.finish(reader, UnreadBytes.READ)
@@ -59,7 +59,7 @@ class _Shard:
     def header(self) -> Header:
         if self._header is None:
             self._bytes(8, int.from_bytes(self._bytes(0, 8), "little"))
-            self._audit.finish(self._reader, UnreadBytes.READ)  # before anything in it is believed
+            self._audit.finish(self._reader, UnreadBytes.READ)  # verifies the header's checksum before it is parsed
             self._header = read_header(self._file, self._reader)
         return self._header
 
@@ -74,5 +74,5 @@ class _Shard:
         return values.reshape(tensor.shape) if kind == "$array" else values[0]
 
     def _bytes(self, offset: int, size: int) -> bytearray:
-        size = min(size, limits.JSON_BYTES, self._file.size - offset)  # a corrupt length is for the checksum to report
+        size = min(size, limits.JSON_BYTES, self._file.size - offset)  # a corrupt length then fails the checksum
         return self._tensors.read(Tensor((size,), DType.U8, SingleFile(self._file, offset)), 0, size, DType.U8)

@@ -1,4 +1,4 @@
-"""The manifest as a document: sealing it, and refusing one that is corrupt or too new."""
+"""Writing the manifest with its checksum, and refusing one that is corrupt or too new."""
 
 from __future__ import annotations
 
@@ -9,19 +9,19 @@ from typing import Any
 from zlib_ng.zlib_ng import crc32
 
 from ... import limits
+from ...documents import has_too_many_values, parse_object
 from ...errors import OutputError
 from ...storage import File, Reader, damaged
-from ..documents import has_too_many_values, parse_object
-from ..refusals import too_new
+from ..errors import too_new
 
 FORMAT = "ckptsvc-zero"
 VERSION = 1
-_SEAL = "crc32"
+_CHECKSUM_KEY = "crc32"
 _PARAMETER_KEYS = {"kind", "group", "scalars", "tensors"}
 
 
 class _Packed:
-    """A parameter's entry as text, in a fifth of the memory of its dicts."""
+    """A parameter's entry as JSON text, which takes a fifth of the memory of its dicts."""
 
     __slots__ = ("text",)
 
@@ -42,9 +42,9 @@ def unpacked(entry: Any) -> Any:
 _sorted_json = json.JSONEncoder(sort_keys=True, separators=(",", ":"), default=unpacked).encode
 
 
-def seal(contents: dict[str, Any]) -> bytes:
+def render_manifest(contents: dict[str, Any]) -> bytes:
     manifest = {"format": FORMAT, "version": VERSION, **contents}
-    text = json.dumps({**manifest, _SEAL: _checksum(manifest)}, separators=(",", ":"), allow_nan=False) + "\n"
+    text = json.dumps({**manifest, _CHECKSUM_KEY: _checksum(manifest)}, separators=(",", ":"), allow_nan=False) + "\n"
     names = max(len(part["parameters"]) for part in manifest["parts"])
     if len(text) > limits.JSON_BYTES or names > limits.TENSORS or has_too_many_values(text):
         raise OutputError(
@@ -59,11 +59,11 @@ def read_manifest(file: File, reader: Reader) -> dict[str, Any]:
     manifest = parse_object(reader.read_document(file), file, pack=_packed)
     version = manifest.get("version")
     if manifest.get("format") != FORMAT or type(version) is not int or version < 1:
-        raise damaged(file, "is not a manifest of the runtime's")
+        raise damaged(file, "is not a manifest of ckptsvc's runtime")
     if version > VERSION:
         raise too_new(file, version, VERSION)
     try:
-        is_intact = manifest.pop(_SEAL, None) == _checksum(manifest)
+        is_intact = manifest.pop(_CHECKSUM_KEY, None) == _checksum(manifest)
     except RecursionError:
         raise limits.exceeded(file, "levels of nesting", limits.NESTING) from None
     if not is_intact:
@@ -72,7 +72,7 @@ def read_manifest(file: File, reader: Reader) -> dict[str, Any]:
 
 
 def _checksum(manifest: dict[str, Any]) -> int:
-    """Of the values and not of the text, so that a tool may lay the text out anew."""
+    """It covers the values and not the text, so the JSON may be reformatted."""
     crc = 0
     for piece in _pieces(manifest, ("parts", "parameters")):
         crc = crc32(piece.encode(), crc)
@@ -80,7 +80,7 @@ def _checksum(manifest: dict[str, Any]) -> int:
 
 
 def _pieces(value: Any, path: tuple[str, ...]) -> Iterator[str]:
-    """The sorted JSON of `value`, with the entries at the end of `path` one at a time, so that it is never whole."""
+    """The sorted JSON of `value` in pieces, one for each entry under `path`, so that it is never all in memory."""
     if type(value) is list and value and path:
         for at, item in enumerate(value):
             yield "," if at else "["

@@ -25,22 +25,23 @@ from ...catalog import (
     partition_numel,
 )
 from ...catalog.checksums import BlockChecksums, Checksums
+from ...documents import plain
 from ...errors import FilesAbsent, Unsupported
 from ...storage import File, Listing, Store, damaged
 from ...wording import some
 from ..deepspeed import DeepSpeed
-from ..documents import plain
-from ..refusals import missing_files
+from ..errors import missing_files
 from .manifest import read_manifest, unpacked
 from .names import MANIFEST, ShardName, parse_shard_name
 
 T = TypeVar("T")
-_KINDS: dict[str, Kind] = {"trainable": "trainable", "frozen": "frozen", "buffer": "buffer"}  # one string for all
+# Shared strings save memory.
+_KINDS: dict[str, Kind] = {"trainable": "trainable", "frozen": "frozen", "buffer": "buffer"}
 
 
 def peek_step(store: Store, listing: Listing) -> int:
     file, manifest = open_manifest(store, [listing])
-    with interpreting(file):
+    with checking_structure(file):
         return _count(manifest["training"]["step"])
 
 
@@ -58,8 +59,8 @@ def open_manifest(store: Store, listings: Sequence[Listing]) -> tuple[File, dict
 
 
 @contextlib.contextmanager
-def interpreting(file: File) -> Iterator[None]:
-    """What passed its checksum and still has the wrong structure was made up, so the cause needs no detail."""
+def checking_structure(file: File) -> Iterator[None]:
+    """Report any structural error as damage. A file that passes its checksum and has one was not written by us."""
     try:
         yield
     except (AttributeError, LookupError, OverflowError, RecursionError, TypeError, ValueError) as error:
@@ -69,7 +70,7 @@ def interpreting(file: File) -> Iterator[None]:
 def read_part(store: Store, listings: Sequence[Listing], part: int = 0, parts: int = 1) -> Catalog:
     """The part of the model that one of `parts` model-parallel ranks saved."""
     file, manifest = open_manifest(store, listings)
-    with interpreting(file):
+    with checking_structure(file):
         if len(manifest["parts"]) != parts:
             raise Unsupported(
                 f"{listings[0].path} was saved by {len(manifest['parts'])} model-parallel ranks, not {parts}, and only "
@@ -116,7 +117,7 @@ class _Shards:
         self._sections = [_typed(entry["sections"], dict) for entry in described]
         self._partitions: dict[int, Partitions] = {}
         self._shapes: dict[tuple[int, ...], tuple[int, ...]] = {}
-        # A shard's name also cannot lead out of the folder.
+        # Parsing the names also ensures that no path leads out of the folder.
         names = [_typed(parse_shard_name(entry["name"]), ShardName) for entry in described]
         if absent := [(str(name), name.rank) for name in names if str(name) not in holders]:
             raise missing_files(listings[0].path, absent)
@@ -156,13 +157,13 @@ class _Shards:
 def _require_size(store: Store, file: File, size: int) -> None:
     if file.size != size:
         with store.reader() as reader:
-            reader.read_start(file, 1)  # names an empty file, or a Git LFS pointer
+            reader.read_start(file, 1)  # raises a clear error for an empty file or a Git LFS pointer
         problem, code = ("is cut short", "file_cut") if file.size < size else ("is too long", "malformed_file")
         raise damaged(file, f"{problem}: it has {file.size:,} bytes, and the manifest says {size:,}", code)
 
 
 def _parameters(described: dict[str, Any], shards: _Shards, group_count: int) -> dict[str, Parameter]:
-    """Drops each entry once it is read, so that the manifest and the catalog are not both whole in memory."""
+    """Each entry is dropped once it is read, to limit peak memory."""
     stored = {}
     scalars: dict[str, dict[str, Any]] = {}
     for name, packed in described.items():
@@ -190,7 +191,7 @@ def _typed(value: Any, kind: type[T]) -> T:
 
 
 def _settings(value: Any) -> dict[str, Any]:
-    """Never cut off for its size, since a run resumes from it."""
+    """Settings are never truncated, because a run resumes from them."""
     return _typed(plain(value, most=limits.JSON_BYTES), dict)
 
 

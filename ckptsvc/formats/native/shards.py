@@ -27,7 +27,7 @@ _WRITE_BYTES = 1 << 20  # still in the processor's cache for the write, after th
 class TensorSpec(NamedTuple):
     dtype: DType
     shape: tuple[int, ...]
-    split: bool = True  # into a row for each rank; or else whole, on the first
+    split: bool = True  # partitioned over the ranks; otherwise stored in full by rank 0
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Python values as JSON, with their tensors set aside. What cannot be written this way is refused, never pickled."""
+"""Python values as JSON, with their tensors stored separately. Other values are refused, and never pickled."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class Unsavable(ValueError):
 
 
 def encode(value: Any, where: str, set_aside: Callable[[Any], Json | None], depth: int = 0) -> Json:
-    """`set_aside` takes a value of any other type, and returns its {leaf kind: key} or None if it cannot either."""
+    """`set_aside` stores a value of any other type, and returns `{leaf kind: key}`, or None if it cannot."""
     kind = type(value)
     if depth > _DEEPEST:
         raise Unsavable(f"{where[:80]}… contains itself, or is nested more than {_DEEPEST} deep")

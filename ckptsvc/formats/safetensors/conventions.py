@@ -1,4 +1,4 @@
-"""File names and metadata of an export, shared by its writer and its readers. docs/exports.md specifies them."""
+"""The file names and metadata keys of an export, shared by its writer and its readers."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ..refusals import too_new
+from ..errors import too_new
 
 EXPORT_VERSION = 1
 SUFFIX = ".safetensors"
@@ -54,7 +54,7 @@ def state_key(parameter: str, state: str) -> str:
 
 
 def is_ours(metadata: Mapping[str, Any], where: object) -> bool:
-    """Raises for an export of a later release, which could mean something else by the same names."""
+    """Whether ckptsvc exported this file. Raises if its format version is newer than this release knows."""
     if VERSION_KEY not in metadata:
         return False
     if str(metadata[VERSION_KEY]) not in map(str, range(1, EXPORT_VERSION + 1)):

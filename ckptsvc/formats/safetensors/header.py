@@ -12,9 +12,10 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from ... import limits
 from ...catalog import DType, SingleFile, Tensor
+from ...documents import parse_object
 from ...errors import CkptsvcError, DamagedCheckpoint, ExportRefused, Unsupported
 from ...storage import File, Reader, Store, damaged
-from ..documents import parse_object
+from ...wording import option
 
 METADATA = "__metadata__"
 _LENGTH_BYTES = 8
@@ -52,14 +53,15 @@ def in_file_order(items: Iterable[T]) -> list[T]:
 
 def lay_out(entries: Iterable[Entry], metadata: Mapping[str, str]) -> tuple[bytes, array[int]]:
     """The bytes that come before the data, and the offset in the file of each of the entries, given `in_file_order`."""
-    text = io.BytesIO()  # written piece by piece, since a tree of all entries takes ten times the memory
+    text = io.BytesIO()  # written entry by entry, since a dict of all entries takes ten times the memory
     text.write(bytes(_LENGTH_BYTES) + _compact({METADATA: dict(metadata)})[:-1].encode())
-    hashes, starts, position = {hash(METADATA)}, array("q"), 0  # the names themselves would outweigh the header
+    hashes, starts, position = {hash(METADATA)}, array("q"), 0  # hashes take less memory than the names
     for entry in entries:
         key = f"{_compact(entry.name)}:{{".encode()
         if hash(entry.name) in hashes and key in text.getvalue():
             raise ExportRefused(
-                f"The name {entry.name!r} would stand twice in one file. Use --rename or --exclude.", "name_collision"
+                f"The name {entry.name!r} occurs twice in one file. Use {option('rename')} or {option('exclude')}.",
+                "name_collision",
             )
         hashes.add(hash(entry.name))
         starts.append(position)
@@ -74,7 +76,7 @@ def lay_out(entries: Iterable[Entry], metadata: Mapping[str, str]) -> tuple[byte
     if length > limits.JSON_BYTES or len(starts) > limits.TENSORS_IN_A_FILE:
         raise ExportRefused(
             f"One safetensors header cannot hold {len(starts):,} tensors and their metadata. Use a smaller "
-            "--max-shard-size, or when training, save less client state.",
+            f"{option('max_shard_size')}, or when training, save less client state.",
             "limit_exceeded",
         )
     text.seek(0)
@@ -139,7 +141,7 @@ def _metadata(header: dict[str, Any], file: File) -> dict[str, str]:
 
 
 def _is_text(value: Any) -> bool:
-    """JSON can escape half of a surrogate pair, which is no character."""
+    """JSON can hold an unpaired surrogate, which is not valid Unicode."""
     return type(value) is str and (value.isascii() or not _SURROGATE.search(value))
 
 

@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from ...catalog import WEIGHT, Group, Json, Parameter, Tensor
+from ...documents import plain
 from ...storage import File, damaged
-from ..documents import plain
 from . import conventions
 
 
@@ -30,7 +30,7 @@ def describe(parameters: Mapping[str, Parameter], groups: Sequence[Group], step:
 
 
 def _entries(parameters: Iterable[Parameter]) -> Iterator[Json]:
-    """Most are alike, and then share one."""
+    """Equal entries share one dict, to save memory."""
     shared: dict[object, Json] = {}
     for parameter in parameters:
         entry = {"group": parameter.group, "states": list(parameter.states), "scalars": dict(parameter.scalars)}

@@ -7,11 +7,11 @@ import re
 from dataclasses import dataclass, field, replace
 
 from ...catalog import Catalog, Group, Parameter, Tensor, Training
+from ...documents import parse_object
 from ...errors import Unsupported
 from ...storage import File, Listing, Reader, Store, damaged
 from ...wording import counted, some
-from ..documents import parse_object
-from ..keys import DEFAULT_KEY, ambiguous_model, other_models_warning, unknown_key
+from ..errors import DEFAULT_KEY, ambiguous_model, other_models_warning, unknown_key
 from . import conventions, optimizer_json
 from .conventions import ADAPTER, INDEX_SUFFIX, MODEL, OPTIMIZER, OPTIMIZER_JSON, SUFFIX
 from .header import read_header
@@ -52,7 +52,7 @@ def stems_in(listing: Listing) -> list[str]:
 
 
 def read_catalog(store: Store, path: str, key: str | None = None) -> Catalog:
-    """A numbered shard or an index stands for its whole set, since a part of a model is never what is meant."""
+    """The path of a numbered shard or of an index means the complete set of shards."""
     folder, name = (path, "") if store.is_folder(path) else os.path.split(path)
     with store.reader() as reader:
         if name.endswith(SUFFIX) and not conventions.shard_count(name):
@@ -147,11 +147,12 @@ def _catalog(
         for alias, name in parse_object(metadata.get(conventions.TIED_KEY, "{}"), file, "a list of ties").items():
             if isinstance(name, str) and name in parameters:
                 original, own = parameters[name], weights.tensors.get(alias)
-                # A copy keeps its own bytes, which another tool may have changed while it kept the metadata.
+                # A stored copy is read from its own bytes, because another tool may have changed it and kept the
+                # metadata.
                 parameters[alias] = original if own is None else replace(original, name=alias, weight=own)
-    if hollow := [name for name, tensor in weights.tensors.items() if tensor.shape == (0,) and not weights.ours]:
+    if empty := [name for name, tensor in weights.tensors.items() if tensor.shape == (0,) and not weights.ours]:
         warnings.append(
-            f"There is nothing in {counted(len(hollow), 'tensor')}: {some(hollow, 3)}. Stage 3 writes such "
+            f"There is nothing in {counted(len(empty), 'tensor')}: {some(empty, 3)}. Stage 3 writes such "
             "placeholders; its real weights are in the step folder with the shards."
         )
     files = (*weights.files, *states.files)

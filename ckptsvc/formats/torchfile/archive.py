@@ -8,10 +8,9 @@ import re
 import struct
 from typing import Any
 
-from ... import limits
+from ... import documents, limits
 from ...catalog import Checksums, DType, Extent, Json, SingleFile, Tensor, row_major_strides
 from ...storage import File, Reader, damaged
-from .. import documents
 from . import legacy, zipdir
 from .inert import Name, Opaque
 from .unpickle import Truncated, unpickle
@@ -29,7 +28,7 @@ _STRUCT_CODES = {
     DType.F64: "d",
 }
 _PICKLE_BYTES_KEPT = 2 << 20
-# A storage's key, its place in the memo, and its device, which no tree keeps unless it is verbatim.
+# Matches a storage's key, its memo index and its device. Only a verbatim tree keeps the device.
 _DEVICE = re.compile(
     rb"X[\x01-\x09]\0\0\0[0-9]{1,9}(?:q.|r....)X[\x05-\x07]\0\0\0([a-z]{3,4}:[0-9]{1,2})[qr]", re.DOTALL
 )
@@ -52,7 +51,8 @@ class TorchFiles:
         # Ranks often write the very same pickle, and interpreting it is most of the cost of opening a file.
         self._trees: dict[bytes, Any] = {}
         self._bytes_kept = 0
-        self._large_tree: dict[bytes, Any] = {}  # just the last, apart, so that small ones do not push it out
+        # Only the latest large one, kept separately so that small ones do not evict it.
+        self._large_tree: dict[bytes, Any] = {}
 
     def open(self, file: File) -> TorchFile:
         start = self.reader.read_start(file, 32)
@@ -177,12 +177,12 @@ class TorchFile:
 
 
 def _repeated_bytes(stored: StoredTensor) -> int:
-    """With a stride of 0, or strides that overlap, four stored bytes can stand for terabytes."""
+    """Bytes that a view has beyond its storage. With a stride of 0, four stored bytes can describe terabytes."""
     return max(0, math.prod(stored.shape) * stored.dtype.size - stored.storage.size)
 
 
 def _without_device(pickle: bytes) -> bytes:
-    """Stage 3's ranks write one pickle but for their GPU. A text that names that GPU is taken from the first rank."""
+    """The pickles of stage 3's ranks differ only in their GPU's name. Without it, they are parsed only once."""
     if (match := _DEVICE.search(pickle)) is None:
         return pickle
     return pickle.replace(pickle[match.start(1) - 5 : match.end(1)], b"X\0\0\0\0")

@@ -1,4 +1,4 @@
-"""The values that stand for a pickle's classes and objects, and making a tree of values safe to walk."""
+"""Plain values that replace a pickle's classes and objects, and limits that make the tree safe to traverse."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ class Name(NamedTuple):
 
 @dataclass(slots=True, eq=False, repr=False)
 class Opaque:
-    """An object that the pickle would have made by calling `maker`, with all that it would have been given.
+    """An object that unpickling would have made by calling `maker`, recorded with its arguments and state.
 
-    Nothing bounds what lies inside one: it may be endless, so check each type on the way down.
+    Its contents are not bounded and may be cyclic, so check each type while descending.
     """
 
     maker: Any
@@ -31,7 +31,7 @@ class Opaque:
 
 
 PERSISTENT_ID = Name("", "persistent id")
-STAND_IN = Name("", "stand-in")  # for a key that is unsafe to hash, or a reference that closes a cycle: its argument
+STAND_IN = Name("", "stand-in")  # replaces a key that is unsafe to hash, or a reference that closes a cycle
 
 _CONTAINERS = frozenset((dict, list, tuple))
 _PLAIN_KEYS = frozenset((bool, float, type(None), Name, Opaque))
@@ -51,20 +51,21 @@ def safe_key(key: Any) -> Any:
 def _is_plain_key(key: Any) -> bool:
     if type(key) is str or type(key) is bytes:
         return len(key) <= _LONGEST_TEXT_KEY
-    return type(key) in _PLAIN_KEYS or (type(key) is int and key.bit_length() <= 60)  # longer ones collide at will
+    # Longer integers can be crafted to collide.
+    return type(key) in _PLAIN_KEYS or (type(key) is int and key.bit_length() <= 60)
 
 
 def make_walkable(root: Any, file: File) -> None:
-    """Cut the cycles of dicts, lists and tuples, and refuse a tree that is too deep or too large once unfolded.
+    """Cut cycles of dicts, lists and tuples, and refuse a tree that is too deep or too large when expanded.
 
-    A few bytes can name one list a million times, and readers would go through it each time.
+    A small pickle can refer to one list a million times, and a reader would traverse it each time.
     """
     ancestors: set[int] = set()
     known: dict[int, tuple[int, int]] = {}
     visits = 0
 
     def measure(container: Any) -> tuple[int, int] | None:
-        """Its values and its levels. None for an ancestor, or a tuple that holds one and cannot be changed."""
+        """Its number of values and its depth. None for an ancestor, or for a tuple that contains one."""
         nonlocal visits
         if (identity := id(container)) in known or identity in ancestors:
             return known.get(identity)

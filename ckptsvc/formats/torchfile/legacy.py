@@ -48,7 +48,7 @@ def big_endian(file: File) -> Unsupported:
 
 
 def _read_pickles(file: File, reader: Reader, table: Builders) -> tuple[list[Any], int]:
-    """Nothing records where the pickles end, so try ever longer starts of the file."""
+    """Nothing records where the pickles end, so read longer and longer prefixes of the file."""
     for size in (1 << 18, 1 << 22, limits.PICKLE_BYTES):
         data = reader.read_start(file, size)
         values: list[Any] = []

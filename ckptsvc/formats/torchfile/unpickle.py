@@ -15,7 +15,7 @@ from typing import Any
 
 from ... import limits
 from ...storage import File, damaged
-from ..refusals import unsupported
+from ..errors import unsupported
 from .inert import PERSISTENT_ID, Name, Opaque, make_walkable, safe_key
 
 
@@ -52,7 +52,7 @@ def unpickle(
 ) -> tuple[Any, int]:
     """The value of the pickle at `position`, and the position after it."""
     try:
-        value, end = _Machine(data, builders, file).run(position, most_operations or limits.PICKLE_OPERATIONS)
+        value, end = _Interpreter(data, builders, file).run(position, most_operations or limits.PICKLE_OPERATIONS)
     except struct.error:
         raise Truncated from None
     except (IndexError, TypeError, ValueError) as error:  # from an empty stack, or the wrong values on it
@@ -61,7 +61,7 @@ def unpickle(
     return value, end
 
 
-class _Machine:
+class _Interpreter:
     def __init__(self, data: bytes, builders: Builders, file: File) -> None:
         self._data = data
         self._builders = builders
@@ -115,7 +115,7 @@ class _Machine:
                 if run := _SMALL_NUMBERS.match(data, position):  # in stage 2 every rank lists one for each tensor
                     stack += run[0][1::2]
                     position = run.end()
-                    next(islice(operations, len(run[0]) // 2 - 1, None), None)  # each counts
+                    next(islice(operations, len(run[0]) // 2 - 1, None), None)  # each number counts as an operation
             elif code == 0x74:  # TUPLE
                 stack.append(tuple(self._since_mark()))
             elif code == 0x51:  # BINPERSID
@@ -135,7 +135,7 @@ class _Machine:
         raise limits.exceeded(self._file, "pickle operations", most_operations)
 
     def _run_rare(self, operation: bytes, position: int) -> int:
-        """Sets and keyword arguments take the form that protocol 2 has for them, in which they are written again."""
+        """Sets and keyword arguments are recorded in their protocol 2 form, so that they can be pickled again."""
         stack = self._stack
         if operation == b"]":  # EMPTY_LIST
             stack.append([])
@@ -204,7 +204,10 @@ class _Machine:
 
 
 def _may_be_fetched(data: bytes, most_operations: int) -> bytes | bytearray:
-    """By index in the memo, which would keep every call's arguments alive. Any bytes that look like a GET count."""
+    """Which memo entries may be used later. Keeping all of them would keep every call's arguments in memory.
+
+    Any bytes that look like a GET operation count as one.
+    """
     size = min(len(data), most_operations)
     if len(data) < _SMALL_PICKLE or size > _MOST_INDICES_SOUGHT or data.count(b"j") > most_operations // 4:
         return b"\1" * size
@@ -232,7 +235,7 @@ def _members_of(value: Any) -> list[Any]:
 
 
 def _name(module: Any, name: Any) -> Name:
-    """An empty module is kept for our own names."""
+    """The empty module name is reserved for ckptsvc's own markers."""
     if type(module) is not str or type(name) is not str or not module or len(module) + len(name) > limits.NAME_LENGTH:
         raise ValueError
     return Name(module, name)

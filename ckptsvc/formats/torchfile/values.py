@@ -1,4 +1,4 @@
-"""Our own stand-ins for the few pickled calls whose meaning we need: tensors, shapes, dicts and numbers."""
+"""Replacements for the few pickled calls that ckptsvc needs to understand: tensors, shapes, dicts and numbers."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ STORAGE_DTYPES = {
     "DoubleStorage": DType.F64,
     "ComplexFloatStorage": DType.C64,
 }
-# The legacy container can be walked only if the size of every storage is known, also of those that we cannot export.
+# The legacy container can be read only if every storage's size is known, even if its dtype cannot be exported.
 _OTHER_STORAGE_SIZES = {"ComplexDoubleStorage": 16, "QInt32Storage": 4}
 _NUMPY_SCALARS = {"f8": "<d", "f4": "<f", "f2": "<e", "i8": "<q", "i4": "<i", "b1": "<?"}
 _REBUILD_V2 = Name("torch._utils", "_rebuild_tensor_v2")
@@ -39,7 +39,7 @@ _CASTS_ON_THE_FLY = re.compile(
     r"|(Int8MixedPrecision|BitNet)TrainingLinearWeight"
 )
 _LONGEST_KEY = 64
-# Above our limits, so that a tensor past them is refused by name, and only if it is wanted.
+# Larger than the stated limits, so that a tensor past those is refused by name, and only when it is needed.
 _READABLE_DIMENSIONS, _READABLE_COUNT = 64, 1 << 60
 
 
@@ -177,7 +177,7 @@ def _empty_dict() -> dict[Any, Any]:
 
 
 def _bytes(text: Any, encoding: Any) -> bytes:
-    # Only numpy's scalars are wanted; a long text could be named many times over to fill the memory.
+    # Only numpy scalars need this. A long string could be passed many times to exhaust memory.
     if type(text) is not str or encoding != "latin1" or len(text) > 16:
         raise ValueError
     return text.encode("latin-1")

@@ -43,7 +43,7 @@ class ZipDirectory:
             raise damaged(file, "has a corrupt zip directory") from None
         pickles = [name for name in self._members if name.endswith(b"/data.pkl") and name.count(b"/") == 1]
         if len(pickles) != 1:
-            raise damaged(file, "is a zip file, but not a whole one from torch.save: it has no data.pkl")
+            raise damaged(file, "is a zip file, but not a complete one from torch.save: it has no data.pkl")
         self._folder = pickles[0][: -len(b"data.pkl")]
         self._starts = sorted(member.header_offset for member in self.members)
 

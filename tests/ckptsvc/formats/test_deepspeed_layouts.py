@@ -183,7 +183,7 @@ def test_malformed_rules_are_wrong_usage(text, unrecorded, rules, cli, out):
 def test_a_rule_that_stacks_equal_copies_is_questioned(unrecorded, rules, out):
     (warning,) = ckptsvc.convert(unrecorded.run, out, tp_rules=rules(LLAMA_RULES | {"*norm.weight": 0})).warnings
     assert "input_layernorm.weight" in warning
-    assert "as split, yet all ranks hold the same values" in warning
+    assert "as split, but all ranks hold the same values" in warning
 
 
 def test_a_rule_trims_padding(unrecorded, rules, out):

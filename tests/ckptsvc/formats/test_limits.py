@@ -11,7 +11,7 @@ import torch
 
 import ckptsvc
 from ckptsvc import limits
-from ckptsvc.formats.native.manifest import seal
+from ckptsvc.formats.native.manifest import render_manifest
 from tests.fuzz.encodings import decoded, with_header, zipped
 from tests.support.cases import FIXTURES, assert_same_tensors, load_export
 from tests.support.processes import run_command
@@ -224,4 +224,4 @@ def test_the_limits_of_dcp_metadata_grow_with_its_data(copy_of, monkeypatch, ref
 def test_a_manifest_that_could_not_be_read_again_is_not_written(monkeypatch):
     monkeypatch.setattr(limits, "TENSORS", 2)
     with pytest.raises(ckptsvc.OutputError, match="could not be loaded again"):
-        seal({"parts": [{"parameters": dict.fromkeys("abc", 0)}]})
+        render_manifest({"parts": [{"parameters": dict.fromkeys("abc", 0)}]})

@@ -10,7 +10,7 @@ from safetensors.torch import load, load_file
 
 import ckptsvc
 from ckptsvc.formats.native.commit import prune
-from ckptsvc.formats.native.manifest import seal
+from ckptsvc.formats.native.manifest import render_manifest
 from tests.fuzz.encodings import sealed
 from tests.support.cases import FIXTURES, assert_export_is, assert_same_tensors, tree
 from tests.support.native_at_scale import write_hollow_checkpoint
@@ -37,7 +37,7 @@ def edit_manifest(step, change, reseal):
     change(manifest)
     if reseal:
         del manifest["crc32"]
-    path.write_bytes(seal(manifest) if reseal else json.dumps(manifest, indent=2, sort_keys=True).encode())
+    path.write_bytes(render_manifest(manifest) if reseal else json.dumps(manifest, indent=2, sort_keys=True).encode())
 
 
 @pytest.mark.parametrize("pattern", [".", "global_step3", "*/zero-manifest.json", "*/rank-00001-*"])

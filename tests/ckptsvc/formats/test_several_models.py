@@ -195,7 +195,8 @@ def test_each_reading_of_a_random_checkpoint_is_right_or_refused(seed, tmp_path)
         assert list(chosen) == list(model.weights())
         assert_is_model(chosen, model, optimizer_name)
         if optimizer_name and (problem := chosen.summary().optimizer_problem):
-            assert (paired := f"{root}{key}+{root}{optimizer_name}") in keys_in(problem)
+            paired = f"{root}{key}+{root}{optimizer_name}"
+            assert paired in keys_in(problem)
             paired = ckptsvc.open(tmp_path, key=paired)
             assert paired.summary().optimizer_problem is None
             assert_is_model(paired, model, optimizer_name)

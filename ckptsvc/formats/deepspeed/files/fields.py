@@ -1,0 +1,50 @@
+"""Type-checked access to an unpickled tree, which could hold anything."""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+from ....errors import DamagedCheckpoint
+from ....storage import File, damaged
+from ...torchfile.values import as_shape, is_count
+
+T = TypeVar("T")
+Shapes = dict[str, tuple[int, ...]]
+
+
+def malformed(file: File, what: str) -> DamagedCheckpoint:
+    return damaged(file, f"is not laid out as DeepSpeed writes it: {what} is absent or malformed")
+
+
+def expect(value: Any, kind: type[T], file: File, what: str) -> T:
+    if type(value) is not kind:
+        raise malformed(file, what)
+    return value
+
+
+def list_of(value: Any, kind: type[T], file: File, what: str) -> list[T]:
+    return [expect(item, kind, file, what) for item in expect(value, list, file, what)]
+
+
+def named(value: Any, kind: type[T], file: File, what: str) -> dict[str, T]:
+    """A dict with string keys. DeepSpeed omits an empty one or saves None."""
+    entries = {} if value is None else expect(value, dict, file, what)
+    return {expect(name, str, file, what): expect(item, kind, file, what) for name, item in entries.items()}
+
+
+def shapes(value: Any, file: File, what: str) -> Shapes:
+    try:
+        return {name: as_shape(shape) for name, shape in named(value, tuple, file, what).items()}
+    except ValueError:
+        raise malformed(file, what) from None
+
+
+def count_or_none(value: Any) -> int | None:
+    return value if is_count(value) else None
+
+
+def lookup(tree: Any, *path: str) -> Any:
+    """None where any part of the path is absent."""
+    for key in path:
+        tree = tree.get(key) if type(tree) is dict else None
+    return tree

@@ -1,0 +1,34 @@
+"""Opening the files of one step, and remembering which were used."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ....reading import TensorReader
+from ....storage import File, Reader, Store
+from ...torchfile import TorchFile, TorchFiles
+from . import consistency
+
+
+class StepFiles:
+    def __init__(self, store: Store, reader: Reader) -> None:
+        self.store = store
+        self.opener = TorchFiles(reader)
+        self.tensors = TensorReader(reader)
+        self.used: list[File] = []
+        self._expected: dict[tuple[str, int | None], File] = {}
+
+    def expect(self, named: Sequence[tuple[str, int | None]]) -> None:
+        """A hint that these paths, with their ranks, are opened next and in this order."""
+        files = self.store.files(named)
+        self._expected = dict(zip(named, files, strict=True))
+        self.opener.reader.expect(files)
+
+    def file(self, path: str, rank: int | None = None) -> File:
+        self.used.append(self._expected.get((path, rank)) or self.store.file(path, rank))
+        return self.used[-1]
+
+    def open(self, path: str, rank: int | None = None) -> TorchFile:
+        source = self.opener.open(self.file(path, rank))
+        consistency.require_own_rank(source)
+        return source

@@ -1,0 +1,1 @@
+"""Joining pipeline stages and tensor-parallel ranks into one model."""

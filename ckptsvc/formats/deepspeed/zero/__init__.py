@@ -1,0 +1,1 @@
+"""Putting the data-parallel ranks' partitions together into parameters, for each ZeRO stage."""

@@ -1,0 +1,32 @@
+"""Files that trainers write beside their steps: `latest`, and the Hugging Face Trainer's trainer_state.json."""
+
+import json
+import os
+from typing import Any
+
+from ..documents import parse_object
+from ..errors import AccessDenied, DamagedCheckpoint, Unsupported
+from ..storage import Store
+
+LATEST = "latest"
+_LONGEST_TAG = 4096
+
+
+def read_tag(store: Store, path: str) -> str:
+    """The step that a `latest` file names. People edit it, so it may be UTF-8 or UTF-16, with or without a BOM."""
+    file = store.file(path)
+    with store.reader() as reader:
+        raw = reader.read_start(file, _LONGEST_TAG) if file.size else b""
+    return raw.decode(json.detect_encoding(raw), "replace").strip()
+
+
+def read_trainer_state(store: Store, folder: str) -> dict[str, Any]:
+    """Empty if the file is absent or unreadable. The Trainer writes it last, and the weights do not depend on it."""
+    path = os.path.join(folder, "trainer_state.json")
+    if not (store.is_folder(folder) and store.exists(path)):
+        return {}
+    try:
+        with store.reader() as reader:
+            return parse_object(reader.read_document(file := store.file(path)), file)
+    except (AccessDenied, DamagedCheckpoint, Unsupported):
+        return {}
