@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 from .checkpoint import Checkpoint, read_options
-from .errors import UsageError
+from .errors import DamagedCheckpoint, UsageError
 from .export import report as reports
 from .export.assets import Assets, find_assets
 from .export.destination import Destination
-from .export.plan import Plan, plan_folder, plan_one_file, plan_state
+from .export.plan import Plan, plan_export, plan_parameter, require_optimizer_state
 from .export.report import Report
 from .export.work import Progress
 from .export.write import Manner, Written, write
 from .formats import Source, open_source
 from .formats.safetensors.conventions import SUFFIX
-from .options import OPTIONS, ExportOptions, PathLike, as_path, parse_dtype, parse_rows
+from .options import OPTIONS, ExportOptions, PathLike, as_path, parse_rows
 from .reading import UnreadBytes
 from .storage import Store, urls
 from .wording import option
@@ -66,23 +67,30 @@ def convert(
         raise UsageError(f"{path} is one file, and {option(name)} needs a folder. Name a folder.", option=name)
     store = Store()
     opened = open_source(store, as_path(source), tag, step, read_options(options))
-    assets = None if to.one_file else find_assets(store, opened.asset_dirs, options.assets_from)
+    assets = _assets_for(to, store, opened, options)
     return export(store, opened, assets, options, to, Manner(fsync, dry_run, scheduler, progress))
 
 
+def _assets_for(to: Destination, store: Store, source: Source, options: ExportOptions) -> Assets:
+    if not to.one_file:
+        return find_assets(store, source.asset_dirs, options)
+    if options.adapter:  # no asset is copied, but the configs tell whether the embeddings were resized
+        with contextlib.suppress(DamagedCheckpoint):
+            return find_assets(store, source.asset_dirs, options)
+    return Assets()
+
+
 def export(
-    store: Store, source: Source, assets: Assets | None, options: ExportOptions, to: Destination, manner: Manner
+    store: Store, source: Source, assets: Assets, options: ExportOptions, to: Destination, manner: Manner
 ) -> Report:
-    """A folder, or without `assets` one file."""
-    catalog = source.catalog
-    if assets is None:
-        plan = plan_one_file(catalog, options, os.path.basename(to.path))
-    else:
-        plan = plan_folder(catalog, options, assets)
+    """Convert a source that is already open."""
+    if options.optimizer:
+        require_optimizer_state(store, source)
+    plan = plan_export(source.catalog, options, assets, os.path.basename(to.path) if to.one_file else None)
     is_subset = options.include or options.exclude or options.adapter
     report = _run(store, source, plan, to, UnreadBytes.READ_IF_CHEAP if is_subset else UnreadBytes.READ, manner)
-    report.notes.extend(reports.conversion_notes(catalog, plan, options, assets))
-    report.warnings.extend(assets.warnings if assets else [])
+    lacks_config = not to.one_file and not options.adapter and assets.configs.model is None
+    report.notes.extend(reports.conversion_notes(plan, options, lacks_config))
     return report
 
 
@@ -101,8 +109,7 @@ def save_state(
     if not path.endswith(SUFFIX):
         raise UsageError(f"{path} must end in {SUFFIX}: the arguments are SRC NAME OUT{SUFFIX}.")
     cut = None if rows is None else parse_rows(rows)
-    cast = None if dtype is None else parse_dtype(dtype)
-    plan = plan_state(checkpoint._catalog, name, os.path.basename(path), states, cut, cast)
+    plan = plan_parameter(checkpoint._catalog, name, os.path.basename(path), states, cut, dtype)
     to = Destination(path, overwrite, one_file=True)
     return _run(checkpoint._store, checkpoint._source, plan, to, UnreadBytes.READ_IF_CHEAP, Manner(fsync))
 
@@ -136,12 +143,12 @@ def _run(store: Store, source: Source, plan: Plan, to: Destination, gaps: Unread
         files={file.name: file.size for file in plan.files},
         size=plan.size,
         tensor_count=sum(len(file.outputs) for file in plan.files if file.name.endswith(SUFFIX)),
-        missing=plan.selection.missing,
+        missing=list(plan.catalog.missing),
         from_16_bit=reports.from_16_bit(plan),
         overflows=dict(sorted(written.overflows.items())),
         checked_bytes=written.checked_bytes,
         unchecked_bytes=written.unchecked_bytes,
         dry_run=manner.dry_run,
-        notes=reports.provenance_notes(catalog, plan, written.unchecked_bytes),
-        warnings=[*catalog.warnings, *plan.selection.warnings, *reports.loss_warnings(plan, written.overflows)],
+        notes=reports.tensor_notes(plan, written.unchecked_bytes),
+        warnings=[*plan.warnings, *reports.loss_warnings(plan, written.overflows)],
     )

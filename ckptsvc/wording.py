@@ -23,13 +23,15 @@ def front_end(name: FrontEnd) -> Iterator[None]:
         _front_end.reset(token)
 
 
-def option(name: str, value: str | int | None = None) -> str:
+def option(name: str, value: str | int | list[str] | None = None) -> str:
     """An option for use in a message. `name` is its Python keyword, and a `value` of True means a switch.
 
     `option("dtype", "bf16")` is `--dtype bf16` on the command line, `dtype='bf16'` in Python and `dtype=bf16` over
     HTTP. `option("allow_missing", True)` is `--allow-missing`, `allow_missing=True` and `allow_missing=true`.
     """
     current = _front_end.get()
+    if isinstance(value, list) and current != "python":  # the flag or the query parameter is repeated
+        return (" " if current == "cli" else "&").join(option(name, item) for item in value)
     if current == "cli":
         flag = _SINGULAR_FLAGS.get(name) or "--" + name.replace("_", "-")
         return flag if value is None or value is True else f"{flag} {shlex.quote(str(value))}"

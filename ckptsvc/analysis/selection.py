@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 
 from ..catalog import Catalog, Parameter, Tensor
 from ..errors import NotFound
+from ..patterns import matches, matching
 from ..wording import some
 
 
@@ -30,7 +30,7 @@ class Selection:
         return bool(self.include or self.states)
 
     def takes(self, name: str, *catalogs: Catalog) -> bool:
-        return not self.include or any(_matches(name, pattern, catalogs) for pattern in self.include)
+        return not self.include or any(matches(name, p, *(c.parameters for c in catalogs)) for p in self.include)
 
     def tensors(self, parameter: Parameter) -> dict[str, Tensor]:
         return {state: tensor for state, tensor in parameter.tensors.items() if not self.states or state in self.states}
@@ -66,13 +66,4 @@ class Selection:
                 )
 
     def _idle(self, catalogs: Sequence[Catalog]) -> list[str]:
-        return [
-            pattern
-            for pattern in self.include
-            if not any(_matches(name, pattern, catalogs) for catalog in catalogs for name in catalog.parameters)
-        ]
-
-
-def _matches(name: str, pattern: str, catalogs: Sequence[Catalog]) -> bool:
-    """`a[0]` is a name before it is a glob."""
-    return name == pattern or (fnmatchcase(name, pattern) and not any(pattern in c.parameters for c in catalogs))
+        return [pattern for pattern in self.include if not matching([pattern], *(c.parameters for c in catalogs))]

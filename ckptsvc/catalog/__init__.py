@@ -5,7 +5,7 @@ from .boxes import Box, row_major_strides
 from .checksums import Checksums, Extent
 from .dtypes import DType
 from .layouts import Concatenated, EvenSplit, Fragment, Layout, Partitions, SingleFile, Tensor, partition_numel
-from .model import WEIGHT, Catalog, Group, Json, Kind, Parameter, Training
+from .model import WEIGHT, Catalog, FixedDType, Group, Json, Kind, Parameter, Training
 from .tiles import Tile, TilingError, tiled
 
 __all__ = [
@@ -17,6 +17,7 @@ __all__ = [
     "DType",
     "EvenSplit",
     "Extent",
+    "FixedDType",
     "Fragment",
     "Group",
     "Json",

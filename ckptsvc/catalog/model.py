@@ -6,13 +6,14 @@ import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from .. import limits
 from ..errors import ExportRefused, NotFound
 from ..storage import File, damaged
 from ..wording import some
 from .checksums import Checksums
+from .dtypes import DType
 from .layouts import Tensor
 
 WEIGHT = "weight"
@@ -20,6 +21,13 @@ WEIGHT = "weight"
 Json = Any
 Kind = Literal["trainable", "frozen", "buffer", "unknown"]
 _NO_REPLICAS: Mapping[str, tuple[Tensor, ...]] = {}  # shared, to save an empty dict for each parameter
+
+
+class FixedDType(NamedTuple):
+    """The dtype of a weight that an export does not cast like the others."""
+
+    dtype: DType
+    reason: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +43,8 @@ class Parameter:
     working_copy: Tensor | None = None  # the weight in the training dtype, where that is stored beside a master
     # By state name, the copies on other tensor-parallel ranks or pipeline stages. They should equal this one.
     replicas: Mapping[str, tuple[Tensor, ...]] = field(default_factory=lambda: _NO_REPLICAS)
+    trained_in_fp32: bool = False  # the model held it in fp32; set where only a stage 3 placeholder shows that
+    fixed_dtype: FixedDType | None = None  # set by the cast transform
 
     @property
     def step(self) -> int | None:
@@ -87,6 +97,7 @@ class Catalog:
     consulted: tuple[File, ...] = ()  # other files that were read to build it, such as tensor-parallel rules
     key: str | None = None  # which of the checkpoint's state dicts or models this is
     keys: tuple[str, ...] = ()  # all that it holds, where there are several
+    float_dtype: DType | None = None  # what float weights are written as; set by the cast transform
 
     def __post_init__(self) -> None:
         if len(self.parameters) > limits.TENSORS:
@@ -127,6 +138,12 @@ class Catalog:
             self.require_optimizer_names()
             raise NotFound(f"{name} has no state {state!r}. Choose from: {some(tensors)}.", "state_not_found")
         return tensors[state]
+
+    def output_dtype(self, parameter: Parameter) -> DType:
+        """The dtype in which an export writes this weight."""
+        if parameter.fixed_dtype is not None:
+            return parameter.fixed_dtype.dtype
+        return self.float_dtype if self.float_dtype and parameter.weight.dtype.is_float else parameter.weight.dtype
 
     def step_of(self, parameter: Parameter) -> int | None:
         """The optimizer's step count for this parameter, which bias correction needs, or else the run's step."""

@@ -7,6 +7,11 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 
 from . import Parameter
 
+# A warning that an adapter export leaves out, because an adapter does not need those weights.
+FROZEN_WEIGHTS_EXCLUDED = (
+    "This step was saved with exclude_frozen_parameters. Any frozen weights of the model are not in it, and it does "
+    "not record all their names."
+)
 # torch.compile, activation checkpointing, FSDP1 and Lightning. DDP's `module.` is also a common name of a submodule.
 _WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module|_forward_module)\.")
 _DDP = re.compile(r"(?<![^.])module\.")

@@ -40,6 +40,7 @@ class MemorySink:
 
     def as_safetensors(self) -> tuple[dict[str, NDArray[Any]], dict[str, str]]:
         """The tensors, as views of the one buffer, and the metadata."""
+        import ml_dtypes
         import numpy as np
 
         data = memoryview(self._data)
@@ -49,7 +50,11 @@ class MemorySink:
         arrays = {}
         for name, entry in header.items():
             first, last = entry["data_offsets"]
-            flat = np.frombuffer(data[start + first : start + last], DType[entry["dtype"]].full_name)
+            dtype = DType[entry["dtype"]]
+            flat = np.frombuffer(
+                data[start + first : start + last], getattr(ml_dtypes, dtype.full_name, dtype.full_name)
+            )
+            flat = flat.astype(dtype.widened.full_name, copy=False)  # the server does not widen quantized tensors
             arrays[name] = flat.reshape(entry["shape"])
         return arrays, metadata
 

@@ -1,31 +1,44 @@
-"""The config, tokenizer and other small files that make an export load with `from_pretrained`."""
+"""The config, tokenizer and other small files that an export needs to load with `from_pretrained`."""
 
 from __future__ import annotations
 
+import contextlib
+import json
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..catalog import DType
-from ..documents import parse_object, render
-from ..errors import AccessDenied, NotFound
-from ..formats.safetensors.conventions import ADAPTER_CONFIG
+from ..errors import AccessDenied, CkptsvcError, NotFound
+from ..formats.documents import parse_object, render
+from ..formats.safetensors.conventions import ADAPTER, ADAPTER_CONFIG, SUFFIX
+from ..formats.safetensors.header import read_header
+from ..options import ExportOptions
 from ..storage import File, Store
+from ..transforms import Configs
+from ..wording import option, some
 from .files import PlannedFile
 
 CONFIG = "config.json"
+MODULES = "modules.json"  # lists the modules of a sentence-transformers model, each with its folder
 _GENERATION_CONFIG = "generation_config.json"
 _TEMPLATES = "additional_chat_templates"
-# Not adapter_config.json, unless an adapter is exported: beside it, from_pretrained takes a whole model for one.
+_MODULE_FOLDER = r"[0-9]+_\w+"
+_MODULE_WEIGHTS = r"model\.safetensors|pytorch_model\.bin"
+# adapter_config.json is copied only for an adapter export, because it makes from_pretrained look for an adapter.
 _ASSET = re.compile(
-    r"(generation_|tokenizer_|(video_)?preprocessor_|processor_)?config\.json"
+    r"(generation_|tokenizer_|(video_)?preprocessor_|processor_|sentence_[a-z-]+_)?config\.json"
     r"|(tokenizer|special_tokens_map|added_tokens|vocab|tekken|normalizer|chat_template)\.json"
     r"|(vocab|merges)\.txt|chat_template\.jinja|bpe\.codes"
     r"|(tokenizer|spiece|spm|sentencepiece(\.bpe)?|tiktoken)\.model|[^/]+\.(tiktoken|spm)"
     r"|(configuration|modeling|tokenization|(image_)?processing)_\w+\.py"
     rf"|{_TEMPLATES}/[^/]+\.jinja"
+    rf"|modules\.json|config_sentence_transformers\.json|{_MODULE_FOLDER}/(\w*config\.json|{_MODULE_WEIGHTS})"
 )
+_DEEPSPEED_KEYS = {"zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu"}
+_LEVELS_TO_SEARCH = 4  # above the run, for a base model that the adapter's config names by a relative path
 
 
 def is_asset_name(name: str) -> bool:
@@ -35,94 +48,168 @@ def is_asset_name(name: str) -> bool:
 @dataclass
 class Assets:
     files: dict[str, File] = field(default_factory=dict)  # by name in the export
-    config: dict[str, Any] | None = None
+    configs: Configs = field(default_factory=Configs)
+    adapter_config: File | None = None
     warnings: list[str] = field(default_factory=list)
-    adapter_config: tuple[File, bytes] | None = None  # parsed only if it is needed
 
-    def for_adapter(self) -> Assets:
-        """Without the model's own config, beside which a loader would look for the model's weights."""
-        if self.adapter_config is None:
-            raise NotFound(
-                f"No {ADAPTER_CONFIG} lies beside the checkpoint, and the weights do not tell its settings, such as "
-                "lora_alpha. Give the folder that has it with --assets-from DIR; `peft_config.save_pretrained(DIR)` "
-                "writes one.",
-                "assets_not_found",
-            )
-        file, text = self.adapter_config
-        files = {name: asset for name, asset in self.files.items() if name not in (CONFIG, _GENERATION_CONFIG)}
-        return Assets({**files, ADAPTER_CONFIG: file}, parse_object(text, file))
-
-    def plan(self, dtype: DType) -> list[PlannedFile]:
+    def plan(self, options: ExportOptions) -> list[PlannedFile]:
+        files, config = self.files, self.configs.model
+        if options.adapter:
+            if self.adapter_config is None:
+                raise NotFound(
+                    f"No {ADAPTER_CONFIG} lies beside the checkpoint, and the weights do not tell its settings, such "
+                    f"as lora_alpha. Give the folder that has it as {option('assets_from')}. "
+                    "`peft_config.save_pretrained(DIR)` writes one.",
+                    "assets_not_found",
+                    option="assets_from",
+                )
+            # With the model's config.json in the folder, a loader would look for the model's weights.
+            files = {name: file for name, file in files.items() if name not in (CONFIG, _GENERATION_CONFIG)}
+            files[ADAPTER_CONFIG] = self.adapter_config
         return [
-            PlannedFile(name, render(_with_dtype(self.config, dtype)))
-            if name == CONFIG and self.config is not None
+            PlannedFile(name, render(_with_dtype(dict(config), options.float_type)))
+            if name == CONFIG and config is not None
             else PlannedFile.copy(name, file)
-            for name, file in sorted(self.files.items())
+            for name, file in sorted(files.items())
         ]
 
 
-def find_assets(store: Store, asset_dirs: Sequence[str], assets_from: str | None = None) -> Assets:
-    """Of two files with one name, that in `assets_from` wins, and then the nearer one."""
-    assets = Assets()
-    if assets_from is not None:
-        assets_from = store.absolute(assets_from)
-        if store.is_folder(assets_from):
-            _collect(store, assets_from, assets)
-        if not assets.files and assets.adapter_config is None:
+def find_assets(store: Store, folders: Sequence[str], options: ExportOptions) -> Assets:
+    """`folders` are those beside the checkpoint, nearest first. `assets_from` is searched before them."""
+    search = _Search(store)
+    given = None if options.assets_from is None else store.absolute(options.assets_from)
+    if given is not None:
+        search.add_folder(given, has_this_step=given in folders[:1])
+        if not search.files:
             raise NotFound(
-                f"--assets-from {assets_from} is not a folder with a model's config.json, tokenizer files or "
-                f"{ADAPTER_CONFIG}. "
-                "Give the folder of the model that the run started from.",
+                f"{given} is not a folder with a model's config.json, tokenizer files or {ADAPTER_CONFIG}. Give the "
+                f"folder of the model that the run started from as {option('assets_from')}.",
                 "assets_not_found",
+                option="assets_from",
             )
-    for folder in asset_dirs:
-        _collect(store, folder, assets)
-    return assets
+    given_config = search.config
+    for folder in folders:
+        search.add_folder(folder, has_this_step=folder == folders[0])
+    adapter_file = search.files.pop(ADAPTER_CONFIG, None)
+    configs = Configs(search.config)
+    if options.adapter and adapter_file is not None:
+        adapter = _read_object(store, adapter_file)
+        base = adapter.get("base_model_name_or_path")
+        base = base if isinstance(base, str) else None
+        base_config = given_config or _base_config(store, base, folders)
+        configs = Configs(search.config, adapter, base, base_config, _saved_adapter_names(store, folders))
+    return Assets(search.files, configs, adapter_file, search.warnings)
 
 
-def _collect(store: Store, folder: str, assets: Assets) -> None:
-    names = _names_in(store, folder) + [f"{_TEMPLATES}/{name}" for name in _names_in(store, f"{folder}/{_TEMPLATES}")]
-    for name in filter(is_asset_name, names):
-        if name not in assets.files:
-            try:
-                _take(store, name, store.file(f"{folder}/{name}"), assets)
-            except AccessDenied as error:
-                assets.warnings.append(f"{name} is left out: {error}")
+def is_module_folder(store: Store, path: str) -> bool:
+    """Whether this is a part of a sentence-transformers model, such as 2_Dense, and not a model of its own."""
+    parent, name = os.path.split(path)
+    return re.fullmatch(_MODULE_FOLDER, name) is not None and store.exists(f"{parent}/{MODULES}")
 
 
-def _names_in(store: Store, folder: str) -> list[str]:
-    try:
-        return list(store.listing(folder).files) if store.is_folder(folder) else []
-    except AccessDenied:  # a folder above the step may be passable but not readable
-        return []
+def optimizer_file_in(store: Store, folders: Sequence[str]) -> str | None:
+    """The file in which the Hugging Face Trainer or Accelerate saved an unsharded optimizer."""
+    paths = (f"{folder}/{name}" for folder in folders[:2] for name in ("optimizer.pt", "optimizer.bin"))
+    return next((path for path in paths if store.allows(path) and store.exists(path)), None)
 
 
-def _take(store: Store, name: str, file: File, assets: Assets) -> None:
-    with store.reader() as reader:
-        if name == ADAPTER_CONFIG:
-            assets.adapter_config = assets.adapter_config or (file, reader.read_document(file) if file.size else b"")
+class _Search:
+    """Collects assets from one folder after another. The first file of each name is kept."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self.files: dict[str, File] = {}
+        self.config: dict[str, Any] | None = None
+        self.warnings: list[str] = []
+
+    def add_folder(self, folder: str, has_this_step: bool) -> None:
+        had_modules = MODULES in self.files
+        self._add(folder, [*self._files_in(folder), *self._files_in(folder, _TEMPLATES)])
+        if MODULES in self.files and not had_modules:
+            self._add_modules(folder, has_this_step)
+
+    def _add_modules(self, folder: str, has_this_step: bool) -> None:
+        """Weights, such as a Dense module's, are copied only from the folder that the model itself is read from."""
+        with self._store.reader() as reader:
+            text = reader.read_document(self.files[MODULES])
+        try:
+            paths = [path for module in json.loads(text) if (path := os.path.normpath(module["path"])) != "."]
+        except (ValueError, TypeError, KeyError, RecursionError):  # another program's file of the same name
+            del self.files[MODULES]
             return
+        left_out = [f"{path}/" for path in paths if not re.fullmatch(_MODULE_FOLDER, path)]
+        for path in (path for path in paths if re.fullmatch(_MODULE_FOLDER, path)):
+            for name in self._files_in(folder, path):
+                if is_asset_name(name) and (has_this_step or not re.search(_MODULE_WEIGHTS, name)):
+                    self._add(folder, [name])
+                elif not os.path.basename(name).startswith("."):
+                    left_out.append(name)
+        if left_out:
+            self.warnings.append(
+                f"The export lacks {some(left_out)}, which sentence-transformers needs to load it. Copy what is "
+                f"missing from a model that was saved at the same step, such as {folder} if it was."
+            )
+
+    def _files_in(self, folder: str, subfolder: str = "") -> list[str]:
+        path = f"{folder}/{subfolder}" if subfolder else folder
+        try:
+            names = self._store.listing(path).files if self._store.is_folder(path) else ()
+        except AccessDenied:  # a folder above the step may be searchable but not readable
+            return []
+        return [os.path.join(subfolder, name) for name in names]
+
+    def _add(self, folder: str, names: list[str]) -> None:
+        for name in names:
+            if is_asset_name(name) and name not in self.files:
+                try:
+                    self._add_file(name, self._store.file(f"{folder}/{name}"))
+                except AccessDenied as error:
+                    self.warnings.append(f"{name} is left out: {error}")
+
+    def _add_file(self, name: str, file: File) -> None:
         if name == CONFIG:
-            config = parse_object(reader.read_document(file), file)
-            if config.keys() & {"zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu"}:
-                return  # DeepSpeed's settings, under the same name
-            assets.config = config
+            config = _read_object(self._store, file)
+            if config.keys() & _DEEPSPEED_KEYS:  # DeepSpeed's config, under the same name
+                return
+            self.config = config
         elif file.size:
-            reader.read_start(file, 1)  # refuses a Git LFS pointer
-    assets.files[name] = file
+            with self._store.reader() as reader:
+                reader.read_start(file, 1)  # refuses a Git LFS pointer
+        self.files[name] = file
+
+
+def _read_object(store: Store, file: File) -> dict[str, Any]:
+    with store.reader() as reader:
+        return parse_object(reader.read_document(file), file)
+
+
+def _base_config(store: Store, base: str | None, folders: Sequence[str]) -> dict[str, Any] | None:
+    """A relative path starts at the trainer's working folder, which is usually the run's folder or one above it."""
+    if not base or not base.isprintable() or "://" in base or not folders:
+        return None
+    folder = folders[-1]
+    for _ in range(_LEVELS_TO_SEARCH):
+        with contextlib.suppress(CkptsvcError):
+            return _read_object(store, store.file(store.absolute(os.path.join(folder, base, CONFIG))))
+        folder = os.path.dirname(folder)
+    return None
+
+
+def _saved_adapter_names(store: Store, folders: Sequence[str]) -> frozenset[str] | None:
+    for folder in folders:
+        with contextlib.suppress(CkptsvcError), store.reader() as reader:
+            return frozenset(read_header(store.file(f"{folder}/{ADAPTER}{SUFFIX}"), reader).tensors)
+    return None
 
 
 def _with_dtype(config: dict[str, Any], dtype: DType) -> dict[str, Any]:
-    """from_pretrained believes the config before the weights. transformers 4 reads `torch_dtype`, and 5 `dtype`."""
+    """from_pretrained casts the weights to the config's dtype. transformers 4 reads `torch_dtype`, and 5 `dtype`."""
     corrected = {}
     for key, value in config.items():
+        is_sub_config = isinstance(value, dict) and (key.endswith("_config") or "model_type" in value)
         if key in ("dtype", "torch_dtype"):
             value = dtype.full_name
-        elif (
-            isinstance(value, dict)
-            and key != "quantization_config"
-            and (key.endswith("_config") or "model_type" in value)
-        ):
+        elif is_sub_config and key != "quantization_config":
             value = _with_dtype(value, dtype)
         corrected[key] = value
     return corrected

@@ -9,7 +9,7 @@ from typing import Literal
 
 from .. import conversion
 from ..errors import CkptsvcError, DamagedCheckpoint, NotFound, UsageError
-from ..export.assets import find_assets
+from ..export.assets import find_assets, is_module_folder
 from ..export.destination import Destination
 from ..export.write import Manner
 from ..formats import Step, one_model_of_each, walk
@@ -58,6 +58,7 @@ class Batch:
             step
             for step in walk(store, store.listing(self.root))
             if not (below_root and urls.lies_in(step.path, self.output))
+            and not (step.path != self.root and is_module_folder(store, step.path))  # exported with its model
             and (self.tag is None or self.tag.strip("/") in self._name(step).split("/"))
             and (self.number is None or step.number(store) == self.number)
         ]
@@ -79,7 +80,7 @@ class Batch:
         except CkptsvcError as error:
             return _fault("not whole" if isinstance(error, _NOT_WHOLE) else "refused", item, error)
         try:
-            assets = find_assets(store, source.asset_dirs, self.options.assets_from)
+            assets = find_assets(store, source.asset_dirs, self.options)
             version = versions.input_version(store, source, assets, self.options)
             if last and last.result.input_version == version and _is_intact(store, last):
                 return Finding("unchanged", last)
@@ -121,7 +122,7 @@ class Watch:
         for step in steps:
             shards = [store.stamp(folder, nested=True) for folder in self._other_nodes(step)]
             try:
-                found = find_assets(store, step.asset_dirs(store), self._batch.options.assets_from)
+                found = find_assets(store, step.asset_dirs(store), self._batch.options)
                 assets = sorted(found.files.items())
             except CkptsvcError:
                 assets = []

@@ -68,7 +68,7 @@ def _convert(order: dict[str, Any], progress: Progress) -> Result:
     os.nice(order["niceness"])
     store, options = Store(order["roots"]), ExportOptions(**order["options"])
     source = versions.open_exactly(store, order["source"], options)
-    assets = find_assets(store, source.asset_dirs, options.assets_from)
+    assets = find_assets(store, source.asset_dirs, options)
     read = versions.input_version(store, source, assets, options)
     to = Destination(order["output"], order["overwrite"], one_file=False, contested=True)
     manner = Manner(

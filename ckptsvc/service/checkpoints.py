@@ -8,8 +8,8 @@ from fastapi import APIRouter, Query, Request, Response
 
 from .. import descriptions
 from ..errors import AccessDenied, CkptsvcError, NotFound, Unsupported, UsageError
-from ..export.plan import plan_state
-from ..options import parse_dtype, parse_rows
+from ..export.plan import plan_parameter
+from ..options import parse_rows
 from ..reading import UnreadBytes
 from .downloads import Downloads, Offer, get_and_head
 from .exports import Exports
@@ -76,8 +76,7 @@ def routes(registry: Registry, exports: Exports, downloads: Downloads) -> APIRou
         catalog = registry.source(id, key).catalog
         wanted = [state.strip() for listed in states for state in listed.split(",") if state.strip()]
         cut = None if rows is None else parse_rows(rows)
-        cast = None if dtype is None else parse_dtype(dtype)
-        plan = plan_state(catalog, name, f"{name}.safetensors", wanted, cut, cast)
+        plan = plan_parameter(catalog, name, f"{name}.safetensors", wanted, cut, dtype)
         return downloads.respond(request, Offer.of(registry.store, catalog, plan.files[0], key, UnreadBytes.SKIP))
 
     @router.get("/{id}/files")

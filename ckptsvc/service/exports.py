@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from ..errors import NotFound
 from ..export.assets import find_assets
-from ..export.plan import plan_folder
+from ..export.plan import plan_export, require_optimizer_state
 from ..formats import Source
-from ..formats.safetensors.conventions import MODEL, OPTIMIZER, OPTIMIZER_JSON, SUFFIX, stem_of
+from ..formats.safetensors.conventions import ADAPTER, MODEL, OPTIMIZER, OPTIMIZER_JSON, SUFFIX, stem_of
 from ..options import ExportOptions
 from ..storage import Store
 from ..wording import some
@@ -31,7 +31,7 @@ class Exports:
 
     def file(self, source: Source, options: ExportOptions, name: str) -> Offer:
         """The one-file form is always there, also where `convert` would write numbered shards."""
-        if stem_of(name) != MODEL:  # weights that were never stored make no other file incomplete
+        if stem_of(name) not in (MODEL, ADAPTER):  # weights that were never stored make no other file incomplete
             options = replace(
                 options, allow_missing=True, optimizer=name == OPTIMIZER_JSON or stem_of(name) == OPTIMIZER
             )
@@ -44,13 +44,16 @@ class Exports:
 
     def plan(self, source: Source, options: ExportOptions) -> dict[str, Offer]:
         """By name, in order. Offers are kept, since an ETag takes a pass over the tensors."""
-        catalog, assets = source.catalog, find_assets(self._store, source.asset_dirs)
+        catalog, assets = source.catalog, find_assets(self._store, source.asset_dirs, options)
+        if options.optimizer:
+            require_optimizer_state(self._store, source)
 
         def offers() -> dict[str, Offer]:
-            files = sorted(plan_folder(catalog, options, assets).files, key=lambda file: file.name)
+            files = sorted(plan_export(catalog, options, assets).files, key=lambda file: file.name)
             return {file.name: Offer.of(self._store, catalog, file, options.key) for file in files}
 
-        return self._plans.get((catalog.path, options), (catalog.version, *assets.files.values()), offers)
+        stamp = catalog.version, assets.adapter_config, repr(assets.configs.base_model), *assets.files.values()
+        return self._plans.get((catalog.path, options), stamp, offers)
 
 
 def _weight(offers: dict[str, Offer]) -> int:

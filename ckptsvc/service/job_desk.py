@@ -8,7 +8,6 @@ import os
 import threading
 import uuid
 from collections.abc import Callable
-from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from ..conversion import output_path
@@ -21,6 +20,7 @@ from ..jobs.model import UNFINISHED, Item
 from ..jobs.outputs import OutputRoot
 from ..jobs.runner import Runner
 from ..options import ExportOptions
+from ..patterns import matching
 from ..storage import Store, urls
 from ..wording import some
 from .downloads import Offer
@@ -116,7 +116,7 @@ class JobDesk:
                 raise AccessDenied(f"{path!r} is not an absolute path under the served roots.", "outside_roots")
             if not store.exists(path):
                 raise UsageError(f"{path} does not exist. Check the path.")
-        find_assets(store, [], options.assets_from)
+        find_assets(store, [], options)
         return options.with_absolute_paths()
 
     def _entries(self, request: JobRequest) -> list[Entry]:
@@ -125,7 +125,8 @@ class JobDesk:
         entries = {id: self._registry.entry(id) for id in request.checkpoints}
         if (pattern := request.pattern) is not None:
             known = self._registry.last_entries()
-            matches = {e.id: e for e in known if fnmatchcase(e.name, pattern) or fnmatchcase(e.id, pattern)}
+            found = matching([pattern], {text for entry in known for text in (entry.name, entry.id)})
+            matches = {entry.id: entry for entry in known if entry.name in found or entry.id in found}
             if not matches:
                 names = some((entry.name for entry in known), 3) or "none"
                 raise UsageError(f"The pattern {pattern!r} matches no whole name. The names here are like: {names}.")

@@ -5,7 +5,8 @@ import json
 
 import pytest
 import torch
-from safetensors.torch import load
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import load, load_file
 
 import ckptsvc
 from ckptsvc.cli.app import all_commands
@@ -75,6 +76,51 @@ def test_every_front_end_gives_the_same_bytes(cli, client, tmp_path):
         if name != "gain"
     }
     assert_same_tensors(load(content), expected)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_key_reaches_every_command_function_and_route(cli, tmp_path):
+    run, values = tmp_path / "runs" / "step_1", {"model": 1.0, "ema": 2.0}
+    dcp.save({key: {"weight": torch.full((2,), value)} for key, value in values.items()}, checkpoint_id=run)
+    assert "choose with --key: " in cli("inspect", run, "--key", "ema").stdout
+    assert cli("diff", run, run, "--key", "ema").status == 0
+    assert cli("diff", run, run, "--key", "ema", "--key-a", "model").status == 1
+    assert not ckptsvc.diff(run, run, key_a="model", key_b="ema").equal
+    with serving(run.parent) as server, ckptsvc.Client(str(server.base_url)) as client:
+        id, etags = client.checkpoints()[0]["id"], set()
+        assert client.diff(id, id, key="ema")["equal"]
+        assert not client.diff(id, id, key="ema", key_b="model")["equal"]
+        for call in (client.summary, client.verify, client.parameters, client.files):
+            with pytest.raises(ckptsvc.CkptsvcError, match="typo"):
+                call(id, key="typo")
+        for key, value in values.items():
+            out = tmp_path / key
+            summary = client.summary(id, key=key)
+            assert (summary["key"], sorted(summary["keys"])) == (key, ["ema", "model"])
+            assert json.loads(cli("inspect", run, "--key", key, "--json").stdout)["key"] == key
+            cli("convert", run, out / "convert", "--key", key)
+            cli("get", run, "weight", out / "get" / "model.safetensors", "--key", key)
+            cli("batch", run.parent, tmp_path / "batch", "--key", key)
+            client.download(id, "model.safetensors", f"{out}/download/", key=key)
+            client.download_result(client.wait(client.submit(id, key=key)), id, "model.safetensors", f"{out}/job/")
+            files = [*out.glob("*/model.safetensors"), tmp_path / "batch" / "step_1" / "model.safetensors"]
+            assert [load_file(path)["weight"][0] for path in files] == [value] * 5
+            assert ckptsvc.open(run, key=key).read("weight")[0] == client.read(id, "weight", key=key)[0] == value
+            assert ckptsvc.stats(run, key=key).tensors[0].max == client.stats(id, key=key)["tensors"][0]["max"] == value
+            etags.add(server.head(f"/v1/checkpoints/{id}/files/model.safetensors?key={key}").headers["etag"])
+        assert len(etags) == 2
+
+
+def test_a_download_with_allow_missing_opens_a_step_without_its_optimizer_files(copy_of, tmp_path):
+    case = copy_of("z2-fp16")
+    for path in case.step.glob("*optim_states.pt"):
+        path.unlink()
+    with serving(case.run) as server, ckptsvc.Client(str(server.base_url)) as client:
+        id = client.checkpoints()[0]["id"]
+        with pytest.raises(ckptsvc.DamagedCheckpoint, match="allow_missing=true"):
+            client.files(id)
+        path = client.download(id, "model.safetensors", tmp_path / "a", allow_missing=True)
+    assert torch.equal(load_file(path)["embed.weight"], case.weights["embed.weight"].half().float())
 
 
 def test_a_mapping_may_rename_text_with_an_equals_sign(tmp_path, out):

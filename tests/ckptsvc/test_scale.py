@@ -13,7 +13,7 @@ from safetensors.numpy import load_file
 import ckptsvc
 from ckptsvc.catalog import Checksums, Extent
 from ckptsvc.export import threads
-from ckptsvc.export.plan import plan_one_file
+from ckptsvc.export.safetensors import plan_one_file
 from ckptsvc.formats import open_source
 from ckptsvc.formats.deepspeed.files import fields
 from ckptsvc.formats.torchfile import archive
@@ -120,7 +120,7 @@ def test_offsets_past_4_gib(tmp_path):
 
     assert ckptsvc.open(tmp_path).read("huge", rows=slice(-3, None)).tolist() == [0, 1.5, -2.5]
     store = Store()
-    (planned,) = plan_one_file(open_source(store, str(tmp_path)).catalog, ExportOptions(), "a.safetensors").files
+    planned = plan_one_file(open_source(store, str(tmp_path)).catalog, ExportOptions(), "a.safetensors")
     with store.reader() as reader:
         planned.fill(planned.size - 16, memoryview(tail := bytearray(16)), TensorReader(reader))
     assert (planned.size - len(planned.head), struct.unpack("<4f", tail)) == (4 * count + 8, (1.5, -2.5, -2.5, 1.5))

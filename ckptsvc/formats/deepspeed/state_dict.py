@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
-from ...catalog import Parameter
-from ...catalog.wrappers import absent_bases
+from ...catalog import DType, Parameter
+from ...catalog.wrappers import FROZEN_WEIGHTS_EXCLUDED, absent_bases
 from ...wording import option, some
 from ..errors import UNREADABLE_TENSOR
 from ..torchfile import StoredTensor
@@ -49,6 +49,8 @@ def resolve_names(model: ModelFile, contents: ShardContents) -> StateDict:
         _add_unlisted_frozen(model, stored)
     if stage < 3:
         _add_working_copies(model, stored)
+    elif model.precision != "fp32":
+        _mark_fp32_parameters(model, stored)
 
     for name in dict.fromkeys([*model.module, *stored, *ties]):
         if (parameter := stored.get(ties.get(name, name))) is not None:
@@ -124,6 +126,13 @@ def _add_working_copies(model: ModelFile, stored: dict[str, Parameter]) -> None:
             stored[name] = replace(parameter, working_copy=tensor)
 
 
+def _mark_fp32_parameters(model: ModelFile, stored: dict[str, Parameter]) -> None:
+    """Stage 3 can keep some parameters of a 16-bit model in fp32. Their placeholders have that dtype."""
+    for name, placeholder in model.tensors.items():
+        if placeholder.dtype is DType.F32 and name in stored and stored[name].kind == "trainable":
+            stored[name] = replace(stored[name], trained_in_fp32=True)
+
+
 def _why_absent(model: ModelFile, has_unlisted: bool) -> str:
     if "frozen_param_shapes" not in model.tree:
         return f"DeepSpeed {model.version} saves no frozen or tied weights in stage 3"
@@ -142,7 +151,4 @@ def _note_excluded_frozen(model: ModelFile, result: StateDict, stage: int) -> No
     absent = list(absent_bases(result.parameters))
     result.missing.update(dict.fromkeys(absent, _EXCLUDED))
     if flagged or absent:
-        result.warnings.append(
-            "This step was saved with exclude_frozen_parameters. Any frozen weights of the model are not in it, and "
-            "it does not record all their names."
-        )
+        result.warnings.append(FROZEN_WEIGHTS_EXCLUDED)

@@ -1,14 +1,16 @@
 """An export loads with transformers as it is."""
 
 import json
+import shutil
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 import ckptsvc
-from tests.support.cases import Case
+from tests.support.cases import Case, tree, write_json
 
 
 def save_tokenizer(folder):
@@ -57,6 +59,39 @@ def test_assets_from_wins_and_every_dtype_in_it_is_corrected(encoding, tmp_path,
     expected = config | {"torch_dtype": "bfloat16", "text_config": {"dtype": "bfloat16"}}
     assert json.loads((out / "config.json").read_text()) == expected
     assert (out / "generation_config.json").exists()
+
+
+@pytest.fixture
+def sentence_transformer(copy_of):
+    """A run folder with the files that SentenceTransformer.save adds to a transformers model."""
+    run = copy_of("z3-llama").run
+    write_json(run / "modules.json", [{"path": path} for path in ("", "1_Pooling", "2_Dense", "3_Normalize")])
+    for name in ("1_Pooling/config", "2_Dense/config", "sentence_bert_config", "config_sentence_transformers"):
+        (run / name).parent.mkdir(exist_ok=True)
+        write_json(run / f"{name}.json", {"of": name})
+    save_file({"linear.weight": torch.ones(2, 2)}, run / "2_Dense" / "model.safetensors")
+    return run
+
+
+def test_sentence_transformers_modules_are_copied(sentence_transformer, tmp_path, out, cli):
+    model = tmp_path / "models" / "final"
+    (warning,) = ckptsvc.convert(sentence_transformer, model).warnings
+    assert "lacks 2_Dense/model.safetensors" in warning  # beside a run, it may be from any step
+    shutil.copy(sentence_transformer / "2_Dense" / "model.safetensors", model / "2_Dense")
+
+    for _ in range(2):
+        assert ckptsvc.convert(model, out, overwrite=True).warnings == []
+    copied = {name: content for name, content in tree(out).items() if name not in ("model.safetensors", "config.json")}
+    assert copied.items() <= tree(sentence_transformer).items()
+    assert {"modules.json", "1_Pooling/config.json", "2_Dense/model.safetensors"} <= copied.keys()
+    assert {"sentence_bert_config.json", "config_sentence_transformers.json"} <= copied.keys()
+    assert cli("batch", model.parent, tmp_path / "all").stdout.endswith("\n1 converted\n")
+
+
+def test_a_module_folder_that_is_not_copied_is_named(sentence_transformer, out):
+    write_json(sentence_transformer / "modules.json", [{"path": ""}, {"path": "../pooling"}])
+    (warning,) = ckptsvc.convert(sentence_transformer, out).warnings
+    assert "lacks ../pooling/" in warning
 
 
 def test_bad_assets_are_named(copy_of, tmp_path, refusal):

@@ -27,6 +27,7 @@ def convert(cli, out):
 def test_dtype_narrows_float_weights_and_nothing_else(name, dtype, convert, out):
     convert("--dtype", name, "--optimizer")
     narrowed = {key: value.to(dtype) for key, value in CASE.weights.items() if value.is_floating_point()}
+    del narrowed["scale"], narrowed["strided"]  # buffers that this bf16 run kept in fp32
     assert_export_is(out, CASE.truth | narrowed)
 
 
@@ -48,6 +49,12 @@ def test_include_and_exclude(convert, out):
     wanted = [key for key in CASE.truth if key.startswith(("blocks.", "gain")) and ".bias" not in key]
     assert_export_is(out, {key: CASE.truth[key] for key in wanted})
     assert "--exclude 'typo' matches no tensor" in outcome.stderr
+
+
+def test_a_pattern_that_is_a_name_matches_only_that_name(tmp_path, convert, out):
+    save_file({name: torch.ones(1) for name in ("a[0]", "a0", "b0", "b1")}, tmp_path / "a.safetensors")
+    convert("--exclude", "a[0]", "--exclude", "b[0]", source=tmp_path / "a.safetensors")
+    assert sorted(load_export(out)) == ["a0", "b1"]
 
 
 def test_filters_that_select_nothing_are_refused(refusal):
@@ -145,6 +152,14 @@ def test_the_report(convert, out):
 
 def test_no_optimizer_to_export(refusal):
     assert "holds no optimizer state" in refusal(CASE.folder / "truth.safetensors", "--optimizer")
+
+
+@pytest.mark.parametrize("name", ["optimizer.pt", "optimizer.bin"])
+def test_an_optimizer_file_that_is_not_read_is_named(name, tmp_path, refusal):
+    (model := tmp_path / "model").mkdir()
+    save_file({"weight": torch.ones(1)}, model / "model.safetensors")
+    torch.save(torch.optim.Adam([torch.ones(1)]).state_dict(), model / name)
+    assert f"is in {model / name}, which ckptsvc cannot read" in refusal(model, "--optimizer")
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,7 @@ EXACT = {
         "groups": 1,
         "zero": {"parameter_alignment": True, "round_robin_gradients": True},
     },
+    "z3-fp32-parameter": {"stage": 3, "dtype": "bf16", "has": ["fp32_temperature"]},
     "z2-16-bit-masters": {
         "stage": 2,
         "dtype": "bf16",
@@ -68,6 +69,13 @@ def test_single_values_of_the_state_are_kept(written, out):
     scalars = json.loads((out / "optimizer.json").read_text())["parameters"]["temperature"]["scalars"]
     assert scalars["step"] == 2
     assert scalars["mu_product"] == pytest.approx(0.45**2, rel=1e-2)
+
+
+def test_a_parameter_that_stage_3_kept_in_fp32_is_not_narrowed(written, out):
+    case = written("z3-fp32-parameter")
+    ckptsvc.convert(case.run, out, dtype="bf16")
+    kept = ("temperature", "turned", "positions")
+    assert_same_tensors(load_export(out), {n: w if n in kept else w.bfloat16() for n, w in case.weights.items()})
 
 
 def test_16_bit_masters_are_reported(written, out):

@@ -57,6 +57,67 @@ def test_holds_what_peft_saves_and_loads_to_the_same_model(method, tmp_path, out
     assert torch.equal(peft.PeftModel.from_pretrained(base(), out)(TOKENS).logits, model(TOKENS).logits)
 
 
+@pytest.mark.parametrize("already_saved", [False, True])
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("base_model.", "_orig_mod.base_model."),
+        ("base_model.", "module._orig_mod.base_model."),
+        ("base_model.", "_forward_module.net.base_model."),
+        ("base_model.", "base_model._orig_mod."),
+        (".self_attn.", "._fsdp_wrapped_module._checkpoint_wrapped_module._orig_mod.self_attn."),
+        (".weight", "._fsdp_wrapped_module.weight"),
+    ],
+)
+def test_wrapper_names_are_dropped(old, new, already_saved, tmp_path, out):
+    model = tuned(peft.LoraConfig(**LAYERS, r=2))
+    state = peft.get_peft_model_state_dict(model) if already_saved else model.state_dict()
+    model.peft_config["default"].save_pretrained(tmp_path / "run")
+    save_file({name.replace(old, new): value for name, value in state.items()}, tmp_path / "run/model.safetensors")
+    assert ckptsvc.convert(tmp_path / "run", out, adapter=True).warnings == []
+    assert torch.equal(peft.PeftModel.from_pretrained(base(), out)(TOKENS).logits, model(TOKENS).logits)
+
+
+def test_an_adapter_that_transformers_added_under_ddp(tmp_path, out):
+    model, holder = base().eval(), torch.nn.Module()
+    model.add_adapter(peft.LoraConfig(**LAYERS, r=2, init_lora_weights=False))
+    holder.module = model
+    write_model(tmp_path / "run", holder)
+    model.peft_config["default"].save_pretrained(tmp_path / "run")
+    ckptsvc.convert(tmp_path / "run", out, adapter=True)
+    assert torch.equal(peft.PeftModel.from_pretrained(base(), out)(TOKENS).logits, model(TOKENS).logits)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("targets", [["q_proj"], ["q_proj", "embed_tokens", "lm_head"]])
+@pytest.mark.parametrize("evidence", ["base folder", "trainer's file", "assets_from"])
+def test_resized_embeddings_are_included(evidence, targets, tmp_path, out):
+    def resized(seed):
+        model = base()
+        torch.manual_seed(seed)
+        model.resize_token_embeddings(14, mean_resizing=False)
+        return model
+
+    run, options = tmp_path / "run", {}
+    base().save_pretrained(tmp_path / "base")
+    model = peft.get_peft_model(resized(1), peft.LoraConfig(target_modules=targets, init_lora_weights=False)).eval()
+    write_model(run, model)
+    if evidence == "trainer's file":
+        model.save_pretrained(run, save_embedding_layers=True)
+    model.peft_config["default"].base_model_name_or_path = "base" if evidence == "base folder" else "org/model"
+    model.peft_config["default"].save_pretrained(run)
+    if evidence == "assets_from" or (evidence == "trainer's file" and "lm_head" in targets):
+        (warning,) = ckptsvc.convert(run, out, adapter=True, dry_run=True).warnings
+        assert "config.json of org/model as `assets_from`" in warning
+        options = {"assets_from": tmp_path / "base"}
+
+    (warning,) = ckptsvc.convert(run, out, adapter=True, **options).warnings
+    assert "resize_token_embeddings(14)" in warning
+    expected = peft.get_peft_model_state_dict(model, save_embedding_layers=True)
+    assert load_export(out, "adapter_model").keys() == expected.keys()
+    assert torch.equal(peft.PeftModel.from_pretrained(resized(2), out)(TOKENS).logits, model(TOKENS).logits)
+
+
 def test_a_prompt_with_a_trained_classifier(tmp_path, out):
     def classifier():
         torch.manual_seed(0)
@@ -70,13 +131,13 @@ def test_a_prompt_with_a_trained_classifier(tmp_path, out):
     assert torch.equal(peft.PeftModel.from_pretrained(classifier(), out)(TOKENS).logits, model(TOKENS).logits)
 
 
-def test_a_trainers_hollow_adapter_file_is_passed_over(copy_of, out, refusal):
+def test_a_trainers_adapter_file_of_placeholders_is_ignored(copy_of, out, refusal):
     case = copy_of("hf-trainer-lora-z3")
     path = case.run / "adapter_model.safetensors"
     save_file({name: torch.empty(0) for name in load_file(path)}, path)
     assert "stage 3" in refusal(case.run / "adapter_model.safetensors", "--adapter")
     assert "--adapter" in refusal(case.run)
-    ckptsvc.convert(case.run, out, adapter=True)
+    assert ckptsvc.convert(case.run, out, adapter=True).warnings == []
     loaded = peft.PeftModel.from_pretrained(base(**case.about["llama"]), out)
     assert_same_tensors({n: p.detach() for n, p in loaded.named_parameters() if "lora_" in n}, case.weights)
 
