@@ -20,6 +20,8 @@ _RANDOM = "from_pretrained does not know such names, and would leave the weights
 _DIFFUSERS_STEM = "diffusion_pytorch_model"
 _LAYER_NUMBER = re.compile(r"(?:^|\.)(?:layers?|h|blocks?)\.([0-9]{1,6})\.")
 _SENTENCE_TRANSFORMER = re.compile(r"0\.(auto_)?model\.")
+# Model types whose config or names look wrong to these checks although they are right.
+_IRREGULAR = ("dory", "efficientnet", "hrm_text", "kosmos-2", "levit", "neomme")
 _MULTIMODAL = (
     "aria|aya_vision|fuyu|gemma3|got_ocr2|internvl|llava(_next|_next_video|_onevision)?|mistral3|mllama|paligemma"
     "|qwen2_audio|qwen2(_5)?_vl|video_llava|vipllava|voxtral"
@@ -53,7 +55,7 @@ def loader_warnings(exported: Catalog, context: Context, file_names: Sequence[st
             f"This is a diffusers model, and diffusers looks for another file name. Rename {file_names[-1]} to "
             f"{file_names[-1].replace('model', _DIFFUSERS_STEM, 1)}."
         )
-    elif mismatch := _size_mismatch(exported, context, config):
+    elif config.get("model_type") not in _IRREGULAR and (mismatch := _size_mismatch(exported, context, config)):
         yield (
             f"config.json does not describe these tensors: {mismatch}. from_pretrained would fail, or load another "
             f"model than was trained. Give a folder with the run's own config.json as {option('assets_from')}."
@@ -70,7 +72,8 @@ def _wrapper_names(exported: Catalog, context: Context, file_names: Sequence[str
             for part in set(rest.split(".")) - set(unwrapped(rest).split(".")):
                 inner.setdefault(f"{part}.=", name)
     # A model may have its own submodule called `module`, but a DistributedDataParallel has no other child.
-    if context.configs.model and (wrapped := [name for name in names if ".module." in name.removeprefix(prefix)]):
+    wrapped = [name for name in names if ".module." in name.removeprefix(prefix)]
+    if wrapped and context.configs.model and context.configs.model.get("model_type") not in _IRREGULAR:
         parents = tuple({name[: name.index(".module.", len(prefix))] + "." for name in wrapped})
         if sum(name.startswith(parents) for name in names) == len(wrapped):
             inner[".module.=."] = wrapped[0]
@@ -144,6 +147,9 @@ def _size_mismatch(exported: Catalog, context: Context, config: Config) -> str |
     layers = next((text_config[key] for key in ("num_hidden_layers", "n_layer") if key in text_config), None)
     if type(layers) is not int or options.include or options.trainable_only or exported.missing:
         return None
+    width = text_config.get("hidden_size")
+    if not shapes and width and not any(width in parameter.weight.shape for parameter in exported.stored):
+        return f"no tensor has a dimension of its hidden_size, {width}"
     counts: dict[str, int] = {}  # by the name of each list of layers
     for name in exported.parameters:
         if match := _LAYER_NUMBER.search(name):
