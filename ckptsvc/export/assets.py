@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..catalog import DType
+from ..documents import parse_object, render
 from ..errors import AccessDenied, CkptsvcError, NotFound
-from ..formats.documents import parse_object, render
 from ..formats.safetensors.conventions import ADAPTER, ADAPTER_CONFIG, SUFFIX
 from ..formats.safetensors.header import read_header
 from ..options import ExportOptions

@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from ..catalog import Catalog
-from ..formats.wrappers import unwrapped
+from ..catalog.wrappers import unwrapped
 from ..transforms import Context
 from ..transforms.base import Config
 from ..transforms.embeddings import embedding_shapes, numbers, other_vocabulary

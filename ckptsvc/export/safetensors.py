@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 
 from ..catalog import Catalog, DType, Json, Parameter
+from ..documents import render
 from ..errors import ExportRefused, UsageError
-from ..formats.documents import render
 from ..formats.safetensors import conventions, optimizer_json
 from ..formats.safetensors.conventions import ADAPTER, INDEX_SUFFIX, MODEL, OPTIMIZER, OPTIMIZER_JSON, SUFFIX
 from ..options import ExportOptions

@@ -6,8 +6,8 @@ import re
 from dataclasses import replace
 
 from ..catalog import Catalog
+from ..catalog.wrappers import FROZEN_WEIGHTS_EXCLUDED, unwrapped, without_adapter_name
 from ..errors import ExportRefused
-from ..formats.wrappers import FROZEN_WEIGHTS_EXCLUDED, unwrapped, without_adapter_name
 from ..wording import option, some
 from .base import Config, Configs, Context, with_names
 from .embeddings import EMBEDDING, INPUT_EMBEDDING, embedding_shapes, other_vocabulary
