@@ -2,14 +2,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# The tests of one file share servers and process groups, so each file runs in one worker.
+WORKERS ?= auto
+PYTEST := $(BIN)/python -m pytest --numprocesses $(WORKERS) --maxprocesses 8 --dist loadfile
 
-.PHONY: demo test lint fuzz bench clean
+.PHONY: demo check test lint fuzz bench clean
 
 demo: .venv/demo-ready
 	$(BIN)/python examples/demo.py
 
+# Run this before each commit.
+check: lint
+	$(PYTEST) --fast
+
 test: .venv/dev-ready
-	$(BIN)/python -m pytest
+	$(PYTEST)
 
 lint: .venv/dev-ready
 	$(BIN)/ruff check .
@@ -36,7 +43,7 @@ $(BIN)/python:
 	$(INSTALL) --editable '.[train]'
 	touch $@
 
-# DeepSpeed is the peer and judge of the tests. It builds against the torch that is already there.
+# The tests compare results with DeepSpeed's. It must be built against the torch that is already installed.
 .venv/dev-ready: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable '.[dev]' setuptools wheel
 	DS_BUILD_OPS=0 DS_ACCELERATOR=cpu $(INSTALL) --no-build-isolation deepspeed ninja
