@@ -264,6 +264,7 @@ def read_in_blocks(tensor, verifier, block_bytes=BLOCK_BYTES // 4):
         return b"".join(pool.map(read, range(0, tensor.numel, step)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["zero 3", "tensor parallel"])
 @pytest.mark.parametrize("segment_bytes", [32 << 20, 2 << 20])
 @pytest.mark.parametrize("use", USES)

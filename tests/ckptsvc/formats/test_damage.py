@@ -85,6 +85,7 @@ def test_a_flipped_bit_in_padding_is_found_too(copy_of, refusal):
 
 
 @pytest.mark.parametrize("name", ["z2-bf16-everything", "z3-bf16-everything", "z0-bf16"])
+@pytest.mark.slow
 def test_no_flipped_bit_anywhere_changes_the_output(name, copy_of, tmp_path):
     case = copy_of(name)
     ckptsvc.convert(case.run, tmp_path / "sound", optimizer=True, fsync=False)
@@ -105,6 +106,7 @@ def test_no_flipped_bit_anywhere_changes_the_output(name, copy_of, tmp_path):
     assert refused > 40
 
 
+@pytest.mark.slow
 def test_a_corrupt_pickle_raises_only_our_errors(copy_of):
     """The legacy container has no checksums, so the damage reaches the pickle reader and all that follows it."""
     case = copy_of("z2-legacy-container")
