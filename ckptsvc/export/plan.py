@@ -75,6 +75,8 @@ def require_optimizer_state(store: Store, source: Source) -> None:
     if not catalog.groups:
         path = optimizer_file_in(store, source.asset_dirs)
         cause = f"The optimizer state is in {path}, which ckptsvc cannot read yet" if path else None
+        if catalog.no_optimizer_reason:
+            cause = f"{catalog.path} holds no optimizer state for this model: {catalog.no_optimizer_reason}"
         raise ExportRefused(
             f"{cause or f'{catalog.path} holds no optimizer state'}. Leave out {option('optimizer')} to get the "
             "weights.",

@@ -10,8 +10,8 @@ from ..catalog import Catalog, Checksums, DType, Tensor
 from ..catalog.wrappers import absent_bases, unwrapped
 from ..errors import ExportRefused
 from ..formats import read_extras
-from ..formats.deepspeed.files.fields import lookup
 from ..formats.torchfile import Opaque, StoredTensor, TorchFile, TorchFiles
+from ..formats.torchfile.fields import lookup
 from ..formats.torchfile.values import Storage
 from ..storage import File, Reader, Store
 from .storages import NewStorage, copy_of, storage_of

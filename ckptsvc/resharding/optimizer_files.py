@@ -8,8 +8,8 @@ from typing import Any
 
 from ..catalog import WEIGHT, Catalog, Json
 from ..errors import ExportRefused
-from ..formats.deepspeed.files.fields import lookup
 from ..formats.torchfile import Name, Opaque
+from ..formats.torchfile.fields import lookup
 from ..wording import some
 from .buffers import Buffer, PlannedGroup
 from .carried import Carrier

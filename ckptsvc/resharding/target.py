@@ -11,7 +11,7 @@ from .. import limits
 from ..catalog import Catalog, DType, Json, Training
 from ..errors import ExportRefused, UsageError
 from ..formats.deepspeed.batch_size import configured_batch, global_batch_size, nearest_batch
-from ..formats.deepspeed.files.fields import lookup
+from ..formats.torchfile.fields import lookup
 from ..offload import offload_device
 from ..wording import some
 

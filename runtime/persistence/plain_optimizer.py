@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from ckptsvc.catalog import Catalog, Parameter
 from ckptsvc.catalog.wrappers import unwrapped, without_adapter_name
 from ckptsvc.errors import CkptsvcError
-from ckptsvc.formats import open_source
+from ckptsvc.formats import ReadOptions, open_source
 from ckptsvc.reading import ChecksumVerifier, UnreadBytes
 from ckptsvc.storage import Store
 from ckptsvc.wording import some
@@ -23,17 +23,19 @@ from .reading import TorchReader
 _DISTINCTIVE_KEYS = {"betas", "momentum", "alpha", "rho", "lr_decay", "etas", "lambd"}
 
 
-def load_optimizer(optimizer: Optimizer, model: nn.Module, source: str | os.PathLike[str]) -> int | None:
+def load_optimizer(
+    optimizer: Optimizer, model: nn.Module, source: str | os.PathLike[str], *, key: str | None = None
+) -> int | None:
     """Give `optimizer` the states, step counts and hyperparameters in `source`, and return the run's step.
 
     `source` is an export made with `--optimizer`, or any checkpoint that ckptsvc reads. Parameters are matched by
     their names in `model`, so their order does not matter. The model's weights are left alone. If anything does not
-    match, `CheckpointError` is raised and the optimizer is unchanged.
+    match, `CheckpointError` is raised and the optimizer is unchanged. `key` chooses one of several models.
     """
     _require_plain_parameters(optimizer, model)
     store = Store()
     try:
-        catalog = open_source(store, os.path.expanduser(source)).catalog
+        catalog = open_source(store, os.path.expanduser(source), options=ReadOptions(key=key)).catalog
         optimizer.load_state_dict(_read_state_dict(store, catalog, optimizer, model))
     except CkptsvcError as error:
         raise CheckpointError(str(error)) from error
@@ -55,6 +57,10 @@ def _require_plain_parameters(optimizer: Optimizer, model: nn.Module) -> None:
 def _read_state_dict(store: Store, catalog: Catalog, optimizer: Optimizer, model: nn.Module) -> dict[str, Any]:
     catalog.require_optimizer_names()
     if not catalog.groups:
+        if catalog.no_optimizer_reason:
+            raise CheckpointError(
+                f"{catalog.path} has no optimizer state for this model: {catalog.no_optimizer_reason}."
+            )
         raise CheckpointError(f"{catalog.path} holds no optimizer state. Export with --optimizer.")
     saved = _match(optimizer, model, catalog)
     state_dict = optimizer.state_dict()

@@ -15,8 +15,7 @@ from ckptsvc.catalog import Checksums, Extent
 from ckptsvc.export import threads
 from ckptsvc.export.safetensors import plan_one_file
 from ckptsvc.formats import open_source
-from ckptsvc.formats.deepspeed.files import fields
-from ckptsvc.formats.torchfile import archive
+from ckptsvc.formats.torchfile import archive, fields
 from ckptsvc.options import ExportOptions
 from ckptsvc.reading import ChecksumVerifier, TensorReader
 from ckptsvc.storage import Reader, Store

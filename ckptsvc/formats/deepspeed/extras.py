@@ -13,7 +13,7 @@ from ...catalog import Catalog
 from ...storage import File, Store
 from ..base import Extras
 from ..torchfile import Name, Opaque, StoredTensor, TorchFile, TorchFiles
-from .files.fields import lookup
+from ..torchfile.fields import lookup
 
 # DeepSpeed merges the client state into the top level of the model file. Any key but these is client state.
 _OWN_KEYS = re.compile(

@@ -11,9 +11,9 @@ from ...errors import DamagedCheckpoint
 from ...storage import File, Listing, Store
 from ...wording import some
 from ..base import ReadOptions
-from ..torchfile import TorchFiles
+from ..torchfile import TorchFiles, fields
 from .contents import ShardContents
-from .files import consistency, fields
+from .files import consistency
 from .files.model_file import ModelFile
 from .files.names import StepNames, merge_sequence_ranks, sort_names
 from .files.step_files import StepFiles

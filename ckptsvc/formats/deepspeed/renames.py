@@ -10,7 +10,8 @@ from dataclasses import replace
 
 from ...catalog import DType, Tensor
 from ...reading import TensorReader
-from .contents import ShardContents, sample
+from ...reading.samples import sample
+from .contents import ShardContents
 from .files.model_file import ModelFile
 
 _PrefixRule = tuple[str, str]  # the live prefix, and what the state dict has in its place

@@ -12,12 +12,12 @@ from ...errors import DamagedCheckpoint, Unsupported
 from ...reading import TensorReader
 from ...wording import some
 from ..errors import unsupported
-from ..torchfile import StoredTensor, TorchFile
+from ..torchfile import StoredTensor, TorchFile, fields
+from ..torchfile.optimizer_state import ParamState, read_group, read_param_states, read_state_dict
 from .contents import ShardContents
-from .files import consistency, fields
+from .files import consistency
 from .files.model_file import ModelFile
 from .files.names import absent
-from .files.optimizer_state import ParamState, read_group, read_param_states, read_state_dict
 from .files.step_files import StepFiles
 from .parallel.join_rules import RecordedRules
 from .zero.experts import FUSED_ENDINGS, tie_routers

@@ -1,4 +1,4 @@
-from ckptsvc.formats.deepspeed.zero.stage0_matching import Signature, match_states
+from ckptsvc.formats.torchfile.positions import Signature, match_states
 
 A, B, ANYTHING = Signature((2,)), Signature((3,)), Signature(None)
 

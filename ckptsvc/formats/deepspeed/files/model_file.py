@@ -14,9 +14,8 @@ from ....catalog import DType, Tensor, Training
 from ....catalog.wrappers import unwrapped
 from ....storage import File
 from ...errors import unsupported
-from ...torchfile import StoredTensor, TorchFile
+from ...torchfile import StoredTensor, TorchFile, fields
 from ...torchfile.values import Storage
-from . import fields
 
 OLDEST_RELEASE = (0, 6)
 _SHARED_BETWEEN_RANKS = ("layout_digest", "frozen_fragments")

@@ -9,7 +9,7 @@ from ....catalog import WEIGHT
 from ....offload import offload_device
 from ....storage import File
 from ...errors import unsupported
-from . import fields
+from ...torchfile import fields
 from .model_file import ModelFile
 from .optimizer_file import OptimizerFile
 from .step_files import StepFiles

@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 from .... import limits
 from ....catalog import WEIGHT, DType, Group, Json
 from ....storage import File
-from ...torchfile import Opaque, StoredTensor, TorchFile
+from ...torchfile import Opaque, StoredTensor, TorchFile, fields
+from ...torchfile.optimizer_state import ParamState, read_group, read_param_states, read_state_dict
 from ...torchfile.values import is_count
-from . import fields
-from .optimizer_state import ParamState, read_group, read_param_states, read_state_dict
 
 _MASTERS = "single_partition_of_fp32_groups"
 _STAGE_NAMES = {"disabled": 0, "optimizer_states": 1, "gradients": 2, "weights": 3}

@@ -17,8 +17,8 @@ from ....settings_file import read_settings
 from ....storage import Store
 from ....wording import option
 from ...errors import too_new
+from ...torchfile import fields
 from ...torchfile.values import as_shape, is_count
-from ..files import fields
 from ..files.model_file import ModelFile
 from . import splits
 from .splits import Split

@@ -10,11 +10,11 @@ from typing import Any
 
 from ....catalog import DType, Parameter, Tensor
 from ....reading import TensorReader
+from ....reading.samples import samples_equal
 from ....wording import some
-from ...torchfile import StoredTensor, TorchFile
+from ...torchfile import StoredTensor, TorchFile, fields
 from ...torchfile.archive import decode_numbers
-from ..contents import ShardContents, merge_groups, samples_equal, with_replicas
-from ..files import fields
+from ..contents import ShardContents, merge_groups, with_replicas
 from ..files.consistency import mismatch
 from ..files.model_file import ModelFile
 from ..files.names import absent

@@ -8,8 +8,9 @@ from dataclasses import replace
 from ....catalog import WEIGHT, Parameter, Tensor, Tile, TilingError, tiled
 from ....errors import Unsupported
 from ....reading import TensorReader
+from ....reading.samples import samples_equal
 from ....wording import counted, option, some
-from ..contents import samples_equal, with_replicas
+from ..contents import with_replicas
 from ..files.consistency import mismatch
 from ..files.model_file import ModelFile
 from ..state_dict import StateDict

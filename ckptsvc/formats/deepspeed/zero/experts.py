@@ -11,10 +11,9 @@ from .... import limits
 from ....catalog import WEIGHT, Box, Parameter, Tensor, Tile, TilingError, tiled
 from ....catalog.wrappers import unwrapped
 from ...errors import unsupported
-from ...torchfile import StoredTensor
+from ...torchfile import StoredTensor, fields
 from ...torchfile.values import is_count
 from ..contents import ShardContents
-from ..files import fields
 from ..files.consistency import mismatch
 from ..files.model_file import ModelFile
 from ..files.names import ShardNames, absent

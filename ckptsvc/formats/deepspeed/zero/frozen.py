@@ -9,9 +9,8 @@ from functools import cache
 from ....catalog import DType, EvenSplit, Parameter, Partitions, Tensor, partition_numel
 from ....offload import offload_device
 from ....storage import File
-from ...torchfile import StoredTensor
+from ...torchfile import StoredTensor, fields
 from ..contents import ShardContents
-from ..files import fields
 from ..files.consistency import mismatch
 from ..files.model_file import ModelFile
 

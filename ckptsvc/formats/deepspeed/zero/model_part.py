@@ -9,9 +9,9 @@ from ....catalog import Parameter
 from ....errors import DamagedCheckpoint, FilesAbsent
 from ....wording import counted, option
 from ...torchfile import TorchFile
+from ...torchfile.fields import lookup
 from ..contents import ShardContents
 from ..files import consistency, nvme
-from ..files.fields import lookup
 from ..files.model_file import ModelFile
 from ..files.names import ShardNames
 from ..files.optimizer_file import OptimizerFile, read_optimizer_file

@@ -22,8 +22,8 @@ from ....catalog import (
 from ....storage import damaged
 from ....wording import some
 from ...errors import unsupported
+from ...torchfile import fields
 from ..contents import ShardContents
-from ..files import fields
 from ..files.consistency import mismatch
 from ..files.model_file import ModelFile
 from ..files.optimizer_file import OptimizerFile, Piece

@@ -10,10 +10,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ....catalog import WEIGHT
-from ...torchfile import Opaque
+from ...torchfile import Opaque, fields
 from ...torchfile.values import is_count
 from ..contents import ShardContents
-from ..files import fields
 from ..files.model_file import ModelFile
 from ..files.optimizer_file import OptimizerFile
 from .partitions import plan_concatenated, round_robin_order

@@ -12,12 +12,11 @@ from typing import Any
 from ....catalog import Group, Parameter, row_major_strides
 from ....reading import TensorReader
 from ....wording import counted, some
-from ...torchfile import StoredTensor, TorchFile
+from ...torchfile import StoredTensor, TorchFile, fields
+from ...torchfile.optimizer_state import ParamState, read_state_dict
 from ..contents import ShardContents, merge_groups
-from ..files import fields
 from ..files.model_file import ModelFile
 from ..files.names import absent
-from ..files.optimizer_state import ParamState, read_state_dict
 from ..files.step_files import StepFiles
 from .model_part import ModelPart
 from .stage0_matching import StateMatcher, state_digest

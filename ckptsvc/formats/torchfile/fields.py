@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from typing import Any, TypeVar
 
-from ....errors import DamagedCheckpoint
-from ....storage import File, damaged
-from ...torchfile.values import as_shape, is_count
+from ...errors import DamagedCheckpoint
+from ...storage import File, damaged
+from .values import as_shape, is_count
 
 T = TypeVar("T")
 Shapes = dict[str, tuple[int, ...]]
 
 
 def malformed(file: File, what: str) -> DamagedCheckpoint:
-    return damaged(file, f"is not laid out as DeepSpeed writes it: {what} is absent or malformed")
+    return damaged(file, f"is not laid out as its trainer writes it: {what} is absent or malformed")
 
 
 def expect(value: Any, kind: type[T], file: File, what: str) -> T:
@@ -27,7 +27,7 @@ def list_of(value: Any, kind: type[T], file: File, what: str) -> list[T]:
 
 
 def named(value: Any, kind: type[T], file: File, what: str) -> dict[str, T]:
-    """A dict with string keys. DeepSpeed omits an empty one or saves None."""
+    """A dict with string keys. An absent one counts as empty."""
     entries = {} if value is None else expect(value, dict, file, what)
     return {expect(name, str, file, what): expect(item, kind, file, what) for name, item in entries.items()}
 

@@ -5,11 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from .... import limits
-from ....catalog import WEIGHT, Group, Json
-from ...torchfile import StoredTensor, TorchFile
-from ...torchfile.values import is_count, is_unreadable_tensor
-from . import fields
+from ... import limits
+from ...catalog import WEIGHT, Group, Json
+from . import StoredTensor, TorchFile, fields
+from .values import is_count, is_unreadable_tensor
 
 
 @dataclass
