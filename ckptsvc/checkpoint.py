@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from . import descriptions
 from .catalog import WEIGHT
-from .export.files import Output
 from .export.safetensors import cut_rows
 from .formats import ReadOptions, Source, open_source
 from .options import ExportOptions, PathLike, Rows, as_path, as_slice
+from .planned import Output
 from .reading import ChecksumVerifier, TensorReader, UnreadBytes
 from .storage import Store
 

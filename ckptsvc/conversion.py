@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 from .checkpoint import Checkpoint, read_options
@@ -14,11 +13,12 @@ from .export.assets import Assets, find_assets
 from .export.destination import Destination
 from .export.plan import Plan, plan_export, plan_parameter, require_optimizer_state
 from .export.report import Report
-from .export.work import Progress
-from .export.write import Manner, Written, write
+from .export.write import WriteOptions, write
 from .formats import Source, open_source
 from .formats.safetensors.conventions import SUFFIX
 from .options import OPTIONS, ExportOptions, PathLike, as_path, parse_rows
+from .planned import PlannedFiles
+from .progress import Progress
 from .reading import UnreadBytes
 from .storage import Store, urls
 from .wording import option
@@ -68,7 +68,7 @@ def convert(
     store = Store()
     opened = open_source(store, as_path(source), tag, step, read_options(options))
     assets = _assets_for(to, store, opened, options)
-    return export(store, opened, assets, options, to, Manner(fsync, dry_run, scheduler, progress))
+    return export(store, opened, assets, options, to, WriteOptions(fsync, dry_run, scheduler, progress))
 
 
 def _assets_for(to: Destination, store: Store, source: Source, options: ExportOptions) -> Assets:
@@ -81,14 +81,14 @@ def _assets_for(to: Destination, store: Store, source: Source, options: ExportOp
 
 
 def export(
-    store: Store, source: Source, assets: Assets, options: ExportOptions, to: Destination, manner: Manner
+    store: Store, source: Source, assets: Assets, options: ExportOptions, to: Destination, how: WriteOptions
 ) -> Report:
     """Convert a source that is already open."""
     if options.optimizer:
         require_optimizer_state(store, source)
     plan = plan_export(source.catalog, options, assets, os.path.basename(to.path) if to.one_file else None)
     is_subset = options.include or options.exclude or options.adapter
-    report = _run(store, source, plan, to, UnreadBytes.READ_IF_CHEAP if is_subset else UnreadBytes.READ, manner)
+    report = _run(store, source, plan, to, UnreadBytes.READ_IF_CHEAP if is_subset else UnreadBytes.READ, how)
     lacks_config = not to.one_file and not options.adapter and assets.configs.model is None
     report.notes.extend(reports.conversion_notes(plan, options, lacks_config))
     return report
@@ -111,7 +111,7 @@ def save_state(
     cut = None if rows is None else parse_rows(rows)
     plan = plan_parameter(checkpoint._catalog, name, os.path.basename(path), states, cut, dtype)
     to = Destination(path, overwrite, one_file=True)
-    return _run(checkpoint._store, checkpoint._source, plan, to, UnreadBytes.READ_IF_CHEAP, Manner(fsync))
+    return _run(checkpoint._store, checkpoint._source, plan, to, UnreadBytes.READ_IF_CHEAP, WriteOptions(fsync))
 
 
 def output_path(output: PathLike) -> str:
@@ -129,12 +129,10 @@ def _refuse_other_formats(output: str) -> None:
         )
 
 
-def _run(store: Store, source: Source, plan: Plan, to: Destination, gaps: UnreadBytes, manner: Manner) -> Report:
+def _run(store: Store, source: Source, plan: Plan, to: Destination, gaps: UnreadBytes, how: WriteOptions) -> Report:
     catalog = source.catalog
     to.refuse_source(source)
-    to.replaceable(plan.files)
-    to.require_space(plan.size)
-    written = Written(Counter(), 0, 0) if manner.dry_run else write(store, catalog, plan, to, gaps, manner)
+    written = write(store, catalog, PlannedFiles.of(plan.files), to, gaps, how)
     return Report(
         source=catalog.path,
         chosen=source.chosen,
@@ -148,7 +146,7 @@ def _run(store: Store, source: Source, plan: Plan, to: Destination, gaps: Unread
         overflows=dict(sorted(written.overflows.items())),
         checked_bytes=written.checked_bytes,
         unchecked_bytes=written.unchecked_bytes,
-        dry_run=manner.dry_run,
+        dry_run=how.dry_run,
         notes=reports.tensor_notes(plan, written.unchecked_bytes),
         warnings=[*plan.warnings, *reports.loss_warnings(plan, written.overflows)],
     )

@@ -5,7 +5,7 @@ Analysis needs numpy, which a plain conversion must not wait for, so each functi
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -14,6 +14,7 @@ from .checkpoint import Checkpoint, read_options
 from .errors import DamagedCheckpoint, UsageError
 from .formats import one_model_of_each, open_source, open_step, steps_at
 from .options import ExportOptions, PathLike, as_path
+from .progress import Progress
 from .storage import Store
 
 if TYPE_CHECKING:
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
     from .analysis.series import Series
     from .analysis.stats import Stats
 
-Progress = Callable[[int, int], None]  # bytes done, and bytes in all; over a run, those of the present step
 Names = str | Iterable[str]
 JUMP = 4.0
 

@@ -9,13 +9,14 @@ from operator import attrgetter
 
 from ..catalog import DType, Tensor
 from ..formats import Source
+from ..progress import Progress
 from ..reading import UnreadBytes
 from ..storage import Store
 from .arithmetic import finite, ratio
 from .distance import Distance, Tolerance
 from .pairing import Pair, Pairing, TensorName, ValueChange, comparison_warnings
 from .rows import Rows
-from .scan import BLOCK_ELEMENTS, Block, Progress, Scan
+from .scan import BLOCK_ELEMENTS, Block, Scan
 from .selection import Selection
 
 _BLOCK_ELEMENTS = BLOCK_ELEMENTS // 2  # both sides are held as float64

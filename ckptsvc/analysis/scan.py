@@ -17,12 +17,12 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from ..catalog import Checksums, DType, Extent, Tensor
+from ..progress import Progress
 from ..reading import ChecksumVerifier, TensorReader, UnreadBytes
 from ..reading.checksums import describe_mismatch
 from ..storage import File, Store
 
 Array = NDArray[Any]
-Progress = Callable[[int, int], None]  # bytes done, and bytes in all
 Part = TypeVar("Part")
 
 # Large, because threads contend for the GIL after each numpy call, but small enough for the CPU caches.

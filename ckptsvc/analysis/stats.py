@@ -13,6 +13,7 @@ from operator import attrgetter
 
 from ..catalog import WEIGHT, Catalog, Parameter, Tensor
 from ..formats import Source
+from ..progress import Progress
 from ..reading import UnreadBytes
 from ..storage import Store
 from .adam import FIRST_MOMENT, AdamUpdate
@@ -20,7 +21,7 @@ from .arithmetic import finite, ratio
 from .histogram import Histogram
 from .outliers import OutlierScores
 from .rows import Rows
-from .scan import Block, Progress, Scan
+from .scan import Block, Scan
 from .selection import Selection
 from .summary import ValueSummary
 

@@ -8,10 +8,11 @@ from itertools import chain
 from ..catalog import Catalog, Checksums, Extent, Parameter, Tensor
 from ..errors import DamagedCheckpoint
 from ..formats import Source, UnusedData, format_of, placeholder_files
+from ..progress import Progress
 from ..storage import File, Store
 from ..wording import counted, some
 from .findings import WORKING_COPY, Finding, Verification, findings_of, verdict_of
-from .scan import Mismatch, Progress, Scan
+from .scan import Mismatch, Scan
 from .value_checks import ValueCheck, ValueFindings
 
 _ADVICE = "Copy it again from where it was saved, or use another step."

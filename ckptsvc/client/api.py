@@ -14,8 +14,9 @@ from urllib.parse import quote
 from .. import errors
 from ..catalog import WEIGHT
 from ..options import OPTIONS, QUERY_OPTIONS, PathLike, Rows, as_path, as_slice, as_tuple
+from ..storage.resumable import ResumableFile
 from ..wording import some
-from .sinks import FileSink, MemorySink, Sink
+from .sinks import MemorySink, Sink
 
 if TYPE_CHECKING:
     import httpx
@@ -222,11 +223,11 @@ class Client:
             if os.path.isabs(name) or ".." in name.split("/"):
                 raise errors.UsageError(f"{name!r} would lead out of {target}. Give a name from the list of files.")
             target = os.path.join(target, name)
-        if os.path.lexists(target) and not overwrite:
-            raise errors.OutputError(f"{target} exists. Pass overwrite=True, or choose another path.", "output_exists")
-        with FileSink(target) as sink:
+        sink = ResumableFile(target)
+        sink.old_files(overwrite)  # refuse before downloading
+        with sink:
             self._fetch(url, query, sink)
-            sink.publish()
+            sink.publish(overwrite)
         return target
 
     def _state(self, checkpoint: str, name: str, query: Json) -> tuple[dict[str, NDArray[Any]], dict[str, str]]:

@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
-import fcntl
 import json
-import os
 from typing import TYPE_CHECKING, Any, Protocol
 
 from ..catalog import DType
-from ..errors import OutputError
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -57,57 +53,3 @@ class MemorySink:
             flat = flat.astype(dtype.widened.full_name, copy=False)  # the server does not widen quantized tensors
             arrays[name] = flat.reshape(entry["shape"])
         return arrays, metadata
-
-
-class FileSink:
-    """Fills PATH.part, and keeps the ETag in PATH.part.etag."""
-
-    def __init__(self, path: str) -> None:
-        self._path, self._part, self._etag_path = path, f"{path}.part", f"{path}.part.etag"
-        self.etag, self.size = "", 0
-
-    def __enter__(self) -> FileSink:
-        try:
-            os.makedirs(os.path.dirname(self._path) or ".", exist_ok=True)
-            self._file = open(self._part, "ab")
-        except OSError as error:
-            raise self._unwritable(error) from None
-        try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            self._file.close()
-            raise OutputError(f"Another download is writing {self._part}. Wait for it.", "output_exists") from None
-        except OSError:  # a file system without locks still gets its file
-            pass
-        with contextlib.suppress(OSError, ValueError), open(self._etag_path, encoding="ascii") as file:
-            self.etag, self.size = file.read(), self._file.tell()
-        return self
-
-    def __exit__(self, _: object, error: BaseException | None, *__: object) -> None:
-        with contextlib.suppress(OSError), self._file:
-            if error is not None and os.path.getsize(self._part) == self.size == 0:
-                os.unlink(self._part)
-                os.unlink(self._etag_path)
-        if isinstance(error, OSError):
-            raise self._unwritable(error) from None
-
-    def restart(self, size: int, etag: str) -> None:
-        self._file.truncate(size)  # first, so that old bytes are never held under a new ETag
-        if etag != self.etag:
-            os.fsync(self._file.fileno())
-            with open(self._etag_path, "w", encoding="ascii") as file:
-                file.write(etag)
-        self.etag, self.size = etag, size
-
-    def write(self, block: bytes) -> None:
-        self._file.write(block)
-        self.size += len(block)
-
-    def publish(self) -> None:
-        self._file.flush()
-        os.fsync(self._file.fileno())
-        os.replace(self._part, self._path)
-        os.unlink(self._etag_path)
-
-    def _unwritable(self, error: OSError) -> OutputError:
-        return OutputError(f"Cannot write {self._part}: {error.strerror}. Free some space, or choose another path.")

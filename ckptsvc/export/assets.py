@@ -16,10 +16,10 @@ from ..errors import AccessDenied, CkptsvcError, NotFound
 from ..formats.safetensors.conventions import ADAPTER, ADAPTER_CONFIG, SUFFIX
 from ..formats.safetensors.header import read_header
 from ..options import ExportOptions
+from ..planned import PlannedFile
 from ..storage import File, Store
 from ..transforms import Configs
 from ..wording import option, some
-from .files import PlannedFile
 
 CONFIG = "config.json"
 MODULES = "modules.json"  # lists the modules of a sentence-transformers model, each with its folder

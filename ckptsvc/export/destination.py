@@ -1,62 +1,52 @@
-"""What an export may replace: the files of an earlier export, when asked to, and nothing else."""
+"""Where output goes, and which existing files it may replace."""
 
 from __future__ import annotations
 
 import json
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ..documents import parse_object
-from ..errors import AccessDenied, DamagedCheckpoint, OutputError, Unsupported
+from ..errors import AccessDenied, DamagedCheckpoint, NotFound, OutputError, Unsupported
 from ..formats import Source, format_of, sharded_format
 from ..formats.safetensors import conventions
 from ..formats.safetensors.conventions import ADAPTER, INDEX_SUFFIX, MODEL, OPTIMIZER, OPTIMIZER_JSON, SUFFIX
 from ..formats.safetensors.header import read_metadata
+from ..planned import PlannedFile, PlannedFiles
 from ..reading import TensorReader
-from ..storage import File, Store, commit, urls
-from ..wording import some
+from ..storage import File, Store, urls
+from ..storage.transaction import JOURNAL, STAGING_PREFIX, Journal, interrupted_files
+from ..wording import option, some
 from .assets import is_asset_name
-from .files import PlannedFile
+
+_LOADED_FIRST = (MODEL + SUFFIX, MODEL + INDEX_SUFFIX, ADAPTER + SUFFIX)
 
 
 @dataclass(frozen=True)
 class Destination:
+    """The place of an export. With `overwrite` it replaces the files of an earlier export, and never any others."""
+
     path: str
     overwrite: bool
     one_file: bool
-    contested: bool = False  # an earlier attempt at this export may still be running, or cleaning up
 
     @property
     def folder(self) -> str:
         return os.path.dirname(self.path) if self.one_file else self.path
 
-    @property
-    def in_bucket(self) -> bool:
-        return urls.is_url(self.path)
-
-    def holds_any(self, names: Sequence[str]) -> bool:
-        return any(Store().exists(os.path.join(self.folder, name)) for name in names)
-
-    def require_space(self, size: int) -> None:
-        if not self.in_bucket:
-            commit.require_space(self.folder, size)
-
     def refuse_source(self, source: Source) -> None:
         catalog = source.catalog
         sharded = format_of(catalog).sharded
-        # A run folder is off limits too: its config.json is the trainer's, and its shards would win over the export.
         folders = {os.path.dirname(file.path) for file in catalog.files} if sharded else set()
         inside = any(urls.lies_in(self.path, folder) for folder in folders)
+        # The run folder is refused too: its config.json is the trainer's, and readers would prefer its shards.
         taken = [catalog.path, *(file.path for file in catalog.files), *source.asset_dirs[: 2 if sharded else 1]]
         if inside or urls.resolved(self.path) in map(urls.resolved, taken):
-            raise OutputError(
-                f"{self.path} is part of the source checkpoint. Write somewhere else.", "output_is_source"
-            )
+            raise _is_source(self.path)
 
-    def replaceable(self, files: Sequence[PlannedFile]) -> list[str]:
-        """The files in the folder that make way for `files`, the one by which a loader finds the model first."""
+    def old_files(self, planned: PlannedFiles) -> list[str]:
+        """The files that the export replaces, starting with the one that a loader looks for."""
         store = Store()
         if not store.exists(self.path):
             return []
@@ -66,28 +56,31 @@ class Destination:
                 f"{self.path} is {kinds[0]}, and the output is {kinds[1]}. Choose another path.", "output_exists"
             )
         present = [os.path.basename(self.path)] if self.one_file else self._model_files(store)
-        found = {name: _our_metadata(store, os.path.join(self.folder, name)) for name in present}
-        earlier = [name for name, metadata in found.items() if metadata is not None]
+        found = {name: _export_metadata(store, os.path.join(self.folder, name)) for name in present}
+        old = [name for name, metadata in found.items() if metadata is not None]
+        interrupted = [] if self.one_file else interrupted_files(self.path)
         if not self.one_file:
-            earlier += self._earlier_assets(store, [metadata for metadata in found.values() if metadata])
-        in_the_way = [
-            file.name for file in files if file.name not in (*earlier, *present) and self._differs(store, file)
-        ]
+            assets = {*filter(is_asset_name, interrupted), *_listed_assets(list(filter(None, found.values())))}
+            old += [name for name in sorted(assets) if _regular_file(store, os.path.join(self.path, name))]
+        known = {*old, *present}
+        in_the_way = [file.name for file in planned.files if file.name not in known and self._differs(store, file)]
         if foreign := [*(name for name, metadata in found.items() if metadata is None), *in_the_way]:
             raise OutputError(
                 f"{self.folder} holds {some(foreign, 4)}, which no export wrote. ckptsvc never replaces other files, "
-                "even with --overwrite. Move them away or choose another path.",
+                f"even with {option('overwrite', True)}. Move them away or choose another path.",
                 "output_exists",
             )
-        if earlier and not self.overwrite:
+        if old and not self.overwrite:
             raise OutputError(
-                f"{self.path} already holds an export. Replace it with --overwrite, or choose another path.",
+                f"{self.path} already holds {'an unfinished' if interrupted else 'an'} export. Replace it with "
+                f"{option('overwrite', True)}, or choose another path.",
                 "output_exists",
+                option="overwrite",
             )
-        return sorted(earlier, key=lambda name: name not in (MODEL + SUFFIX, MODEL + INDEX_SUFFIX, ADAPTER + SUFFIX))
+        return sorted(old, key=lambda name: name not in _LOADED_FIRST)
 
     def _model_files(self, store: Store) -> list[str]:
-        """Any of these would be loaded with the new export or in its place, whether or not it has the same name."""
+        """A loader would read any of these with the new export or instead of it, even if their names differ."""
         listing = store.listing(self.path)
         if sharded_format(listing):
             raise OutputError(f"{self.path} holds a checkpoint. Write somewhere else.", "output_exists")
@@ -95,17 +88,8 @@ class Destination:
         stems = (MODEL, ADAPTER, OPTIMIZER)
         return [name for name in names if name == OPTIMIZER_JSON or conventions.stem_of(name) in stems]
 
-    def _earlier_assets(self, store: Store, metadata: list[dict[str, Any]]) -> list[str]:
-        names: set[str] = set()
-        for text in {str(entry.get(conventions.ASSETS_KEY, "[]")) for entry in metadata}:
-            try:
-                names.update(name for name in json.loads(text) if is_asset_name(name))
-            except (ValueError, TypeError, RecursionError):
-                continue
-        return [name for name in sorted(names) if _regular_file(store, os.path.join(self.path, name))]
-
     def _differs(self, store: Store, planned: PlannedFile) -> bool:
-        """Whether a file of this name is there with other bytes. Replacing one by its equal loses nothing."""
+        """Whether a file of this name exists with other bytes. Replacing an identical file loses nothing."""
         path = os.path.join(self.folder, planned.name)
         if not store.exists(path):
             return False
@@ -117,6 +101,51 @@ class Destination:
             return reader.read(file, 0, file.size) != expected
 
 
+@dataclass(frozen=True)
+class EmptyFolder:
+    """The place of a new checkpoint. It never replaces a finished one, since training may have resumed from that."""
+
+    folder: str
+
+    def refuse_source(self, source: Source) -> None:
+        if urls.lies_in(self.folder, source.catalog.path):
+            raise _is_source(self.folder)
+
+    def old_files(self, planned: PlannedFiles) -> list[str]:
+        """Only what an interrupted write of a checkpoint has left."""
+        store = Store()
+        if not store.exists(self.folder):
+            return []
+        journal, old = Journal.read(self.folder), interrupted_files(self.folder)
+        last = planned.names[-1]
+        if journal is None or last not in journal.new or last in old:
+            old = []
+        allowed = {JOURNAL, *(name.partition("/")[0] for name in old)}
+        try:
+            listing = store.listing(self.folder)
+            empty = all(name in allowed or name.startswith(STAGING_PREFIX) for name in listing.files + listing.folders)
+        except (AccessDenied, DamagedCheckpoint, NotFound):  # a file, or unreadable
+            empty = False
+        if not empty:
+            raise OutputError(f"{self.folder} exists and is not an empty folder. Choose a new path.", "output_exists")
+        return old
+
+
+def _is_source(path: str) -> OutputError:
+    return OutputError(f"{path} is part of the source checkpoint. Write somewhere else.", "output_is_source")
+
+
+def _listed_assets(metadata: list[dict[str, Any]]) -> set[str]:
+    """An export's tensor files list the config and tokenizer files that were copied with them."""
+    names: set[str] = set()
+    for text in {str(entry.get(conventions.ASSETS_KEY, "[]")) for entry in metadata}:
+        try:
+            names.update(name for name in json.loads(text) if is_asset_name(name))
+        except (ValueError, TypeError, RecursionError):
+            continue
+    return names
+
+
 def _regular_file(store: Store, path: str) -> File | None:
     try:
         return store.file(path)
@@ -124,7 +153,7 @@ def _regular_file(store: Store, path: str) -> File | None:
         return None
 
 
-def _our_metadata(store: Store, path: str) -> dict[str, Any] | None:
+def _export_metadata(store: Store, path: str) -> dict[str, Any] | None:
     """None for a file that ckptsvc did not export."""
     try:
         file = store.file(path)

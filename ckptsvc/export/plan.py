@@ -12,6 +12,7 @@ from ..catalog import WEIGHT, Catalog, DType
 from ..errors import ExportRefused
 from ..formats import Source
 from ..options import ExportOptions
+from ..planned import PlannedFile
 from ..storage import Store
 from ..transforms import Context, transform
 from ..transforms.base import with_names
@@ -19,7 +20,6 @@ from ..transforms.cast import cast, quantized
 from ..wording import option
 from . import safetensors
 from .assets import Assets, optimizer_file_in
-from .files import PlannedFile
 from .loader_warnings import loader_warnings
 
 

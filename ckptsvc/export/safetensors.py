@@ -12,8 +12,9 @@ from ..errors import ExportRefused, UsageError
 from ..formats.safetensors import conventions, optimizer_json
 from ..formats.safetensors.conventions import ADAPTER, INDEX_SUFFIX, MODEL, OPTIMIZER, OPTIMIZER_JSON, SUFFIX
 from ..options import ExportOptions
+from ..planned import Output, PlannedFile
 from ..wording import option
-from .files import ExportedTensor, Output, PlannedFile
+from .files import ExportedTensor, safetensors_file
 
 
 def plan_folder(catalog: Catalog, options: ExportOptions, assets: Sequence[PlannedFile]) -> list[PlannedFile]:
@@ -26,7 +27,7 @@ def plan_folder(catalog: Catalog, options: ExportOptions, assets: Sequence[Plann
     metadata = partial(_model_metadata, catalog, _ties(catalog), [asset.name for asset in assets])
     weights = _weights(catalog, options)
     if options.adapter:  # PEFT cannot load shards
-        return [*files, PlannedFile.safetensors(ADAPTER + SUFFIX, weights, metadata(weights))]
+        return [*files, safetensors_file(ADAPTER + SUFFIX, weights, metadata(weights))]
     return files + _shards(MODEL, weights, options.shard_bytes, metadata)
 
 
@@ -36,7 +37,7 @@ def plan_one_file(catalog: Catalog, options: ExportOptions, name: str) -> Planne
     if options.optimizer:
         outputs += _states(catalog)
         metadata[conventions.OPTIMIZER_KEY] = json.dumps(_describe_optimizer(catalog))
-    return PlannedFile.safetensors(name, outputs, metadata)
+    return safetensors_file(name, outputs, metadata)
 
 
 def plan_parameter(
@@ -54,7 +55,7 @@ def plan_parameter(
     }
     if (step := catalog.step_of(parameter)) is not None:
         metadata["step"] = str(step)
-    return PlannedFile.safetensors(file_name, outputs, metadata)
+    return safetensors_file(file_name, outputs, metadata)
 
 
 def cut_rows(output: Output, rows: slice | None, name: str) -> Output:
@@ -149,7 +150,7 @@ def _shards(
         shards[-1].append(output)
         filled += size
     files = [
-        PlannedFile.safetensors(conventions.shard_name(stem, number, len(shards)), shard, metadata(shard))
+        safetensors_file(conventions.shard_name(stem, number, len(shards)), shard, metadata(shard))
         for number, shard in enumerate(shards, 1)
     ]
     return files if len(files) == 1 else [*files, _index(stem, files)]

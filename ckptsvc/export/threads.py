@@ -1,67 +1,103 @@
-"""Producing an export's bytes on the threads of this process."""
+"""Writing planned files with the threads of this process."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import threading
-from collections import Counter, deque
-from collections.abc import Callable, Generator, Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 
-from ..reading import BLOCK_BYTES
-from ..storage.commit import Staging
-from ..storage.staged_file import StagedFile
-from .files import PlannedFile
-from .work import Work
+from ..planned import CrcRecords, PlannedFile
+from ..progress import Progress
+from ..reading import BLOCK_BYTES, ChecksumVerifier, TensorReader
+from ..storage import Reader, Store, urls, writing
+from ..storage.output_files import OutputFile, open_output
+from ..storage.transaction import Transaction
 
-_MOST_THREADS = 8
+_MAX_THREADS = 8
 _BUCKET_BLOCK_BYTES = 8 << 20
-_BUCKET_BLOCKS_AT_ONCE = 4  # each is several requests, which wait for the network and not for a core
-_MANY_ROWS = 64
-_MANY_ROWS_BLOCK_BYTES = 8 << 20
+_BUCKET_THREADS = 4  # they wait for the network, so the number of cores does not matter
+_MANY_PARTITIONS = 64
+_MANY_PARTITIONS_BLOCK_BYTES = 8 << 20
 
 
-class Threads:
-    """`settle` is called before the last bytes of each file in a bucket, which never appears if it raises."""
+class WriteState:
+    """What all threads of one write share."""
+
+    def __init__(self, verifier: ChecksumVerifier, total: int, progress: Progress | None) -> None:
+        self.verifier = verifier
+        self.total = total
+        self.overflows: Counter[str] = Counter()
+        self._progress = progress
+        self._done = 0
+        self._lock = threading.Lock()
+
+    def advance(self, size: int, overflows: Counter[str] | None = None) -> None:
+        """Also with a size of 0, this gives the progress callback a chance to stop the write."""
+        with self._lock:
+            self._done = min(self._done + size, self.total)
+            if overflows:
+                self.overflows.update(overflows)
+            if self._progress is not None:
+                self._progress(self._done, self.total)
+
+    def finish(self) -> None:
+        if self._done < self.total:  # the total was an estimate
+            self.advance(self.total)
+
+
+class ThreadExecutor:
+    """`before_completing` maps a file's name to a check. If that raises, the file's upload is abandoned."""
 
     def __init__(
-        self, work: Work, most: int | None = None, settle: Callable[[PlannedFile], None] = lambda _: None
+        self,
+        store: Store,
+        state: WriteState,
+        durable: bool,
+        *,
+        max_threads: int | None = None,
+        before_completing: Mapping[str | None, Callable[[], None]] | None = None,
     ) -> None:
-        self._work = work
-        self._most = most or min(cores(), _MOST_THREADS)
-        self._settle = settle
+        self._store = store
+        self._state = state
+        self._durable = durable
+        self._max_threads = max_threads or min(cores(), _MAX_THREADS)
+        self._before_completing = before_completing or {}
 
-    def fill(self, files: Sequence[PlannedFile], staging: Staging) -> None:
+    def write(self, files: Iterable[PlannedFile], transaction: Transaction) -> None:
         for file in files:
-            with staging.create(file.name, file.size) as staged:
-                self.copy(file, range(file.size), staged)
+            location = transaction.add(file.name, file.size)
+            if urls.is_url(location):
+                self.upload(file, location)
+            else:
+                with open_output(location, file.size, durable=self._durable) as output:
+                    write_records(file.crc_records, self.write_range(file, range(file.size), output), output)
+            del file  # free its plan before the next one is made
 
-    def send(self, files: Sequence[PlannedFile], url_of: Callable[[str], str]) -> None:
-        from ..storage.bucket import bucket_of
-
-        for file in files:
-            url = url_of(file.name)
-            with contextlib.closing(self._blocks_in_order(file)) as blocks:
-                bucket_of(url).put(url, file.size, blocks)
-
-    def copy(self, file: PlannedFile, wanted: range, staged: StagedFile) -> None:
-        """The calling thread works too, so that Ctrl-C reaches it between two blocks."""
-        size, most = self._pace(file)
-        blocks = wanted[::size]
-        pending = iter(blocks)
-        thread_count = min(len(blocks), most) or 1
+    def write_range(self, file: PlannedFile, wanted: range, output: OutputFile) -> dict[int, int]:
+        """Returns the range's partial CRCs. The calling thread works too, so that Ctrl-C reaches it between blocks."""
+        block_size, max_threads = self._block_size_and_threads(file)
+        offsets = wanted[::block_size]
+        pending = iter(offsets)
+        thread_count = min(len(offsets), max_threads) or 1
         failures: list[BaseException] = []
+        crcs: dict[int, int] = defaultdict(int)
+        lock = threading.Lock()
 
         def work() -> None:
-            buffer = memoryview(bytearray(min(size, len(wanted))))
+            buffer = memoryview(bytearray(min(block_size, len(wanted))))
             try:
-                with self._work.store.reader(thread_count) as reader:
-                    tensors = self._work.tensors(file, reader)
+                with self._store.reader(thread_count) as reader:
+                    tensors = self._tensor_reader(file, reader)
                     while not failures and (offset := next(pending, None)) is not None:
                         block = buffer[: wanted.stop - offset]
                         overflows = file.fill(offset, block, tensors)
-                        staged.write(offset, block)
-                        self._work.advance(len(block), overflows)
+                        for index, crc in file.partial_crcs(offset, block):
+                            with lock:
+                                crcs[index] ^= crc
+                        output.write(offset, block)
+                        self._state.advance(len(block), overflows)
             except BaseException as failure:
                 failures.append(failure)
 
@@ -75,38 +111,72 @@ class Threads:
         except BaseException as interruption:
             failures.append(interruption)
             for thread in filter(threading.Thread.is_alive, threads):
-                thread.join()  # the file must not be closed under a thread that writes to it
+                thread.join()  # the file must stay open while a thread writes to it
         if failures:
             raise failures[0]
+        return crcs
 
-    def _pace(self, file: PlannedFile) -> tuple[int, int]:
-        """The size of a block, and how many are made at once."""
-        if file.from_bucket:
-            return _BUCKET_BLOCK_BYTES, _BUCKET_BLOCKS_AT_ONCE
-        if file.rows_per_tensor < _MANY_ROWS:
-            return BLOCK_BYTES, self._most
-        # Every block takes a read from each rank. Joining rows holds the interpreter, so more threads add nothing.
-        return _MANY_ROWS_BLOCK_BYTES, min(self._most, 2)
+    def upload(self, file: PlannedFile, url: str) -> None:
+        """An upload goes in order, so a file whose headers hold CRCs is read twice: first for those, then to send."""
+        records = deque(file.crc_records.render(self._compute_crcs(file)) if file.crc_records else ())
 
-    def _blocks_in_order(self, file: PlannedFile) -> Generator[bytearray]:
+        def finished(blocks: Iterator[tuple[int, bytearray, Counter[str]]]) -> Iterator[bytearray]:
+            for offset, block, overflows in blocks:
+                end = offset + len(block)
+                while records and records[0][0] < end:
+                    start, record = records.popleft()
+                    block[start - offset : start - offset + len(record)] = record[: end - start]
+                    if start + len(record) > end:
+                        records.appendleft((end, record[end - start :]))
+                self._state.advance(len(block), overflows)
+                if end == file.size and file.name in self._before_completing:
+                    self._before_completing[file.name]()
+                yield block
+
+        with contextlib.closing(self._blocks_in_order(file, verify=True)) as blocks:
+            writing.upload(url, file.size, finished(blocks))
+
+    def _compute_crcs(self, file: PlannedFile) -> dict[int, int]:
+        crcs: dict[int, int] = defaultdict(int)
+        with contextlib.closing(self._blocks_in_order(file, verify=False)) as blocks:
+            for offset, block, _ in blocks:
+                for index, crc in file.partial_crcs(offset, memoryview(block)):
+                    crcs[index] ^= crc
+                self._state.advance(0)
+        return crcs
+
+    def _blocks_in_order(self, file: PlannedFile, verify: bool) -> Generator[tuple[int, bytearray, Counter[str]]]:
         from concurrent.futures import Future, ThreadPoolExecutor
 
-        def make(offset: int) -> tuple[bytearray, Counter[str]]:
+        def make(offset: int) -> tuple[int, bytearray, Counter[str]]:
             block = bytearray(min(_BUCKET_BLOCK_BYTES, file.size - offset))
-            with self._work.store.reader(_BUCKET_BLOCKS_AT_ONCE) as reader:
-                return block, file.fill(offset, memoryview(block), self._work.tensors(file, reader))
+            with self._store.reader(_BUCKET_THREADS) as reader:
+                tensors = self._tensor_reader(file, reader) if verify else TensorReader(reader)
+                return offset, block, file.fill(offset, memoryview(block), tensors)
 
         offsets = deque(range(0, file.size, _BUCKET_BLOCK_BYTES))
-        ahead: deque[Future[tuple[bytearray, Counter[str]]]] = deque()
-        with ThreadPoolExecutor(_BUCKET_BLOCKS_AT_ONCE) as pool:
+        ahead: deque[Future[tuple[int, bytearray, Counter[str]]]] = deque()
+        with ThreadPoolExecutor(_BUCKET_THREADS) as pool:
             while offsets or ahead:
-                while offsets and len(ahead) < _BUCKET_BLOCKS_AT_ONCE:
+                while offsets and len(ahead) < _BUCKET_THREADS:
                     ahead.append(pool.submit(make, offsets.popleft()))
-                block, overflows = ahead.popleft().result()
-                self._work.advance(len(block), overflows)
-                if not offsets and not ahead:
-                    self._settle(file)
-                yield block
+                yield ahead.popleft().result()
+
+    def _tensor_reader(self, file: PlannedFile, reader: Reader) -> TensorReader:
+        return TensorReader(reader, None if file.is_copy else self._state.verifier)  # a copied file has no checksums
+
+    def _block_size_and_threads(self, file: PlannedFile) -> tuple[int, int]:
+        if file.from_bucket:
+            return _BUCKET_BLOCK_BYTES, _BUCKET_THREADS
+        if file.small_partitions_per_tensor < _MANY_PARTITIONS:
+            return BLOCK_BYTES, self._max_threads
+        # Each block needs a read from every rank. Joining the pieces holds the GIL, so more threads do not help.
+        return _MANY_PARTITIONS_BLOCK_BYTES, min(self._max_threads, 2)
+
+
+def write_records(records: CrcRecords | None, crcs: Mapping[int, int], output: OutputFile) -> None:
+    for offset, record in records.render(crcs) if records else ():
+        output.write(offset, memoryview(record))
 
 
 def cores() -> int:

@@ -11,7 +11,7 @@ from .. import conversion
 from ..errors import CkptsvcError, DamagedCheckpoint, NotFound, UsageError
 from ..export.assets import find_assets, is_module_folder
 from ..export.destination import Destination
-from ..export.write import Manner
+from ..export.write import WriteOptions
 from ..formats import Step, one_model_of_each, walk
 from ..options import ExportOptions
 from ..sorting import natural_key
@@ -88,7 +88,7 @@ class Batch:
                 ours = not versions.holds_other_tensors(store, item.output, last.result.output_version)
             item = replace(item, overwrite=self.overwrite or ours)
             to = Destination(item.output, item.overwrite, one_file=False)
-            report = conversion.export(store, source, assets, self.options, to, Manner(dry_run=True))
+            report = conversion.export(store, source, assets, self.options, to, WriteOptions(dry_run=True))
         except CkptsvcError as error:
             return _fault("refused", item, error)
         result = replace(item.result, files=report.files, warnings=report.warnings)

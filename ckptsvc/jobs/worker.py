@@ -20,9 +20,9 @@ from .. import conversion
 from ..errors import CkptsvcError
 from ..export.assets import find_assets
 from ..export.destination import Destination
-from ..export.work import Progress
-from ..export.write import Manner
+from ..export.write import WriteOptions
 from ..options import ExportOptions
+from ..progress import Progress
 from ..storage import Store
 from ..wording import front_end
 from . import versions
@@ -70,11 +70,15 @@ def _convert(order: dict[str, Any], progress: Progress) -> Result:
     source = versions.open_exactly(store, order["source"], options)
     assets = find_assets(store, source.asset_dirs, options)
     read = versions.input_version(store, source, assets, options)
-    to = Destination(order["output"], order["overwrite"], one_file=False, contested=True)
-    manner = Manner(
-        fsync=order["fsync"], scheduler=order["scheduler"], progress=progress, before_commit=_see_it_through
+    to = Destination(order["output"], order["overwrite"], one_file=False)
+    how = WriteOptions(
+        may_be_retry=True,
+        fsync=order["fsync"],
+        scheduler=order["scheduler"],
+        progress=progress,
+        before_commit=_see_it_through,
     )
-    report = conversion.export(store, source, assets, options, to, manner)
+    report = conversion.export(store, source, assets, options, to, how)
     return Result(report.files, report.warnings, read, versions.output_version(Store(), to.path, report.files))
 
 

@@ -15,7 +15,7 @@ from ..options import ExportOptions, PathLike, as_path
 from ..storage import Store, urls
 
 if TYPE_CHECKING:
-    from ..export.work import Progress
+    from ..progress import Progress
     from .command import Resharded
 
 

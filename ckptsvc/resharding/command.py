@@ -7,17 +7,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ..catalog import Catalog, Json
-from ..errors import OutputError
-from ..export.files import PlannedFile
-from ..export.threads import Threads
-from ..export.work import Progress, Work
+from ..export.destination import EmptyFolder
+from ..export.write import WriteOptions, write
 from ..formats import Source
 from ..formats.run_files import LATEST
+from ..planned import PlannedFile, PlannedFiles
+from ..progress import Progress
 from ..reading import ChecksumVerifier, TensorReader, UnreadBytes
 from ..storage import Reader, Store
-from ..storage.commit import STAGING_PREFIX, Staging, require_space
 from ..wording import counted
-from .archive import Archive
+from .archive import plan_torch_file
 from .buffers import plan_groups
 from .carried import Carried, Carrier
 from .companions import plan_companions
@@ -45,7 +44,8 @@ def write_resharded(
     store: Store, source: Source, target: Target, folder: str, fsync: bool, progress: Progress | None
 ) -> Resharded:
     catalog = source.catalog
-    _require_free(folder, catalog)
+    to = EmptyFolder(folder)
+    to.refuse_source(source)
     notes = ["The script must build its optimizer's groups as before, in the same order: DeepSpeed loads by position."]
     if catalog.format == "native":
         notes.append("DeepSpeed restores neither random states nor the position of the data loader.")
@@ -55,7 +55,13 @@ def write_resharded(
         )
     with store.reader() as reader:
         writing = _Writing(store, reader, catalog, target)
-        files = writing.run(folder, plan_companions(store, catalog.path, target, notes), fsync, progress)
+        planned = writing.plan(plan_companions(store, catalog.path, target, notes))
+        written = write(store, catalog, planned, to, UnreadBytes.READ, WriteOptions(fsync, progress=progress))
+    files = written.sizes
+    if written.overflows:
+        writing.warnings.append(
+            f"{counted(written.overflows.total(), 'weight')} became infinite in the training dtype."
+        )
     return Resharded(
         source=catalog.path,
         chosen=source.chosen,
@@ -83,47 +89,31 @@ class _Writing:
         self._optimizers = OptimizerFiles(catalog, target, self._carrier, groups, self.warnings)
         self._models = ModelFiles(catalog, target, self._carrier, groups, self.warnings)
 
-    def run(self, folder: str, small: list[PlannedFile], fsync: bool, progress: Progress | None) -> dict[str, int]:
+    def plan(self, small: list[PlannedFile]) -> PlannedFiles:
         small = [*small, PlannedFile(LATEST, self._tag.encode())]
-        total = self._optimizer_file(0).size * self._world_size
-        archives = self._archives()
-        archive: Archive | None = next(archives)
-        total += archive.size * self._models.count if archive else 0
-        total += sum(file.size for file in small)
-        require_space(folder, total)
-        clamped = progress and (lambda done, total: progress(min(done, total), total))  # the ranks differ a little
-        work = Work(self._store, ChecksumVerifier(self._catalog.checksums), total, clamped)
-        threads, sizes = Threads(work), {}
-        with Staging(folder, durable=fsync) as staging:
-            while archive:
-                sizes[archive.name] = archive.size
-                with staging.create(archive.name, sizes[archive.name]) as staged:
-                    threads.copy(archive, range(archive.data_size), staged)
-                    for offset, record in archive.records():
-                        staged.write(offset, memoryview(record))
-                del archive  # before the next is planned
-                archive = next(archives, None)
-            threads.fill(small, staging)
-            sizes |= {file.name: file.size for file in small}
-            work.audit.finish(self._reader, UnreadBytes.READ)
-            staging.commit(list(sizes), lambda: _require_free(folder, self._catalog))
-        if progress:
-            progress(total, total)
-        if work.overflows:
-            self.warnings.append(f"{counted(work.overflows.total(), 'weight')} became infinite in the training dtype.")
-        return sizes
+        models, ranks = range(self._models.count), range(self._world_size)
+        shards = [
+            f"{self._tag}/{name}" for name in (*map(self._models.name, models), *map(self._optimizers.name, ranks))
+        ]
+        size = self._optimizer_file(0).size * len(ranks)
+        first = [self._model_file(0)]
+        size += first[0].size * len(models) + sum(file.size for file in small)
 
-    def _archives(self) -> Iterator[Archive]:
-        yield from map(self._model_file, range(self._models.count))
-        yield from map(self._optimizer_file, range(self._world_size))
+        def files() -> Iterator[PlannedFile]:
+            yield first.pop()
+            yield from map(self._model_file, models[1:])
+            yield from map(self._optimizer_file, ranks)
+            yield from small
 
-    def _optimizer_file(self, rank: int) -> Archive:
+        return PlannedFiles([*shards, *(file.name for file in small)], files(), size, shards[-1])
+
+    def _optimizer_file(self, rank: int) -> PlannedFile:
         name = f"{self._tag}/{self._optimizers.name(rank)}"
-        return Archive.of(name, self._optimizers.tree(rank), self._carrier.first.storage)
+        return plan_torch_file(name, self._optimizers.tree(rank), self._carrier.first.storage)
 
-    def _model_file(self, rank: int) -> Archive:
+    def _model_file(self, rank: int) -> PlannedFile:
         carried = self._carrier.of(rank)
-        archive = Archive.of(
+        archive = plan_torch_file(
             f"{self._tag}/{self._models.name(rank)}", self._models.tree(rank, carried), carried.storage
         )
         self._check_client_tensors(carried)
@@ -136,16 +126,3 @@ class _Writing:
         for tensor in carried.borrowed:
             tensors.read(tensor, 0, min(1, tensor.numel), tensor.dtype)
         audit.finish(self._reader, UnreadBytes.READ)
-
-
-def _require_free(folder: str, catalog: Catalog) -> list[str]:
-    """Nothing is ever replaced: what lies there may be a checkpoint that training has gone on from."""
-    if os.path.join(os.path.realpath(folder), "").startswith(os.path.join(os.path.realpath(catalog.path), "")):
-        raise OutputError(f"{folder} is part of the source checkpoint. Write somewhere else.", "output_is_source")
-    try:
-        taken = os.path.lexists(folder) and any(not name.startswith(STAGING_PREFIX) for name in os.listdir(folder))
-    except OSError:
-        taken = True
-    if taken:
-        raise OutputError(f"{folder} exists and is not an empty folder. Choose a new path.", "output_exists")
-    return []

@@ -7,8 +7,8 @@ import re
 
 from ..documents import parse_object, render
 from ..export.assets import is_asset_name
-from ..export.files import PlannedFile
 from ..formats.run_files import LATEST
+from ..planned import PlannedFile
 from ..storage import Listing, Store
 from ..wording import some
 from .target import Target

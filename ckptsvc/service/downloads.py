@@ -18,9 +18,9 @@ from starlette.types import Receive, Scope, Send
 
 from ..catalog import Catalog, Checksums
 from ..errors import CkptsvcError, DamagedCheckpoint, ExportRefused
-from ..export.files import PlannedFile
 from ..export.threads import cores
 from ..formats.safetensors.conventions import shard_count
+from ..planned import PlannedFile
 from ..reading import BLOCK_BYTES, ChecksumVerifier, TensorReader, UnreadBytes
 from ..storage import File, Store
 from . import ranges

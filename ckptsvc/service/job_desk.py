@@ -13,7 +13,6 @@ from typing import NamedTuple
 from ..conversion import output_path
 from ..errors import AccessDenied, CkptsvcError, DamagedCheckpoint, ExportRefused, NotFound, OutputError, UsageError
 from ..export.assets import find_assets
-from ..export.files import PlannedFile
 from ..jobs.attempt import Conditions
 from ..jobs.database import Database, Idempotency, default_folder
 from ..jobs.model import UNFINISHED, Item
@@ -21,6 +20,7 @@ from ..jobs.outputs import OutputRoot
 from ..jobs.runner import Runner
 from ..options import ExportOptions
 from ..patterns import matching
+from ..planned import PlannedFile
 from ..storage import Store, urls
 from ..wording import some
 from .downloads import Offer

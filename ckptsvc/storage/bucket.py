@@ -100,6 +100,9 @@ class Bucket:
             raise damaged(File(path, 0, 0, 0, rank), "is missing", "shard_missing")
         return _file(path, meta, rank)
 
+    def size(self, path: str) -> int | None:
+        return None if (meta := self._head(path)) is None else meta["size"]
+
     def state(self, path: str, nested: bool) -> object:
         files, folders = self._entries(path)
         meta = None if files or folders else self._head(path)

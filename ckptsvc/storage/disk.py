@@ -49,6 +49,13 @@ class Disk:
             raise damaged(unknown, "is not a regular file")
         return File(path, status.st_size, status.st_mtime_ns, status.st_ino, rank)
 
+    def size(self, path: str) -> int | None:
+        try:
+            status = os.stat(path)
+        except (OSError, ValueError):
+            return None
+        return status.st_size if stat.S_ISREG(status.st_mode) else None
+
     def state(self, path: str, nested: bool) -> object:
         return _state(path, _NESTED_LEVELS if nested else 1)
 

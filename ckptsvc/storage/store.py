@@ -72,6 +72,16 @@ class Store:
             return at_once(lambda pair: self.file(*pair), named)
         return [self.file(*pair) for pair in named]
 
+    def sizes(self, paths: Sequence[str]) -> list[int | None]:
+        """The size of each file, or None if it does not exist."""
+        for path in paths:
+            self._confine(path)
+        if paths and urls.is_url(paths[0]):
+            from .bucket_reader import at_once
+
+            return at_once(lambda path: _place(path).size(path), paths)
+        return [_DISK.size(path) for path in paths]
+
     def stamp(self, path: str, *, nested: bool = False) -> int:
         """Changes when a file, or any file in a folder, is added, removed, rewritten or made readable.
 

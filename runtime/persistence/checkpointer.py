@@ -9,7 +9,8 @@ import torch.distributed as dist
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ckptsvc.storage.durable import make_folders, replacing, sync
+from ckptsvc.storage.disk_transaction import DiskTransaction
+from ckptsvc.storage.output_files import sync
 
 from ..errors import CheckpointError
 from ..sharding.model import ShardedModel
@@ -66,15 +67,17 @@ def as_folder(path: str | os.PathLike[str]) -> str:
 
 
 def _write_state_dict(state: dict[str, Any], path: str) -> None:
-    make_folders(os.path.dirname(path))
-    with replacing(path) as replacement:
-        if path.endswith(".safetensors"):
-            save_file(_untied(state), replacement.path, {"format": "pt"})
+    folder, name = os.path.split(path)
+    with DiskTransaction(folder, [name]) as transaction:
+        staged = transaction.path(name)
+        if name.endswith(".safetensors"):
+            save_file(_untied(state), staged, {"format": "pt"})
         else:
-            with open(replacement.path, "wb") as file:
+            with open(staged, "wb") as file:
                 torch.save(state, file)
-        sync(replacement.path)
-        replacement.commit()
+        sync(staged)
+        transaction.add(name, os.path.getsize(staged))
+        transaction.commit()
 
 
 def _untied(state: dict[str, Tensor]) -> dict[str, Tensor]:

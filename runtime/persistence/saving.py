@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ckptsvc.errors import CkptsvcError
 from ckptsvc.formats.native.commit import Save, prune
 from ckptsvc.formats.native.shards import ShardPlan
 from ckptsvc.formats.run_files import LATEST
@@ -228,5 +229,5 @@ class _Job:
         if self._options.keep_last is not None:
             try:
                 prune(save.run, self._options.keep_last, {save.folder, *self._protected})
-            except OSError as error:
+            except (OSError, CkptsvcError) as error:
                 logger.warning(f"An old checkpoint could not be removed: {error}")

@@ -15,7 +15,7 @@ from torch import Tensor
 from ckptsvc.catalog import WEIGHT
 from ckptsvc.formats.native import trees
 from ckptsvc.formats.native.shards import ParameterSpec, ShardPlan, TensorSpec, key_of
-from ckptsvc.formats.safetensors.header import Entry
+from ckptsvc.planned import Entry
 
 from ..errors import CheckpointError
 from ..log import warn

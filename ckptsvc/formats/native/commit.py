@@ -1,7 +1,7 @@
-"""The first rank's side of a save: naming it, committing it, and pruning older ones.
+"""Rank 0's part of a save: naming it, committing it, and deleting older ones.
 
-New shards lie beside any old ones under names of their own, and the manifest's rename switches from the old to the new.
-So a crash at any point leaves every checkpoint that was whole before, whole.
+New shards get names of their own beside any old ones, and renaming the manifest switches from old to new. So a crash
+at any point leaves every earlier checkpoint complete.
 """
 
 from __future__ import annotations
@@ -14,12 +14,18 @@ from typing import Any
 
 from ..._version import __version__
 from ...errors import CkptsvcError, OutputError
-from ...storage import Listing, Store
-from ...storage.durable import PENDING_PREFIX, make_folders, replacing, sync
+from ...storage import Listing, Store, writing
+from ...storage.disk_transaction import DiskTransaction
+from ...storage.output_files import make_folders, sync
+from ...wording import some
 from ..run_files import LATEST, read_tag
-from .manifest import render_manifest
+from .manifest import read_manifest, render_manifest
 from .names import MANIFEST, ShardName, parse_shard_name
-from .reader import checking_structure, open_manifest
+from .reader import checking_structure
+
+# Deleting a step begins by giving its manifest this name. After a kill, it still says which files are left to delete.
+_DELETED_MANIFEST = ".deleted-" + MANIFEST
+_OLD_TEMPORARY_PREFIX = ".ckptsvc-pending-"  # left by a killed save of ckptsvc 0.1.0
 
 
 @dataclass(frozen=True)
@@ -43,60 +49,73 @@ class Save:
         return os.path.join(self.folder, str(ShardName(rank, world_size, self.sequence, self.id)))
 
     def commit(self, contents: dict[str, Any], assets: Mapping[str, bytes], move_latest: bool) -> None:
-        """Call once every rank has its shard on disk."""
-        if lacking := _lacking_shards(self.folder, contents):
-            raise OutputError(
-                f"Rank 0 cannot see {lacking[0]} in {self.folder}. Save to a file system that all ranks share."
-            )
+        """Call this once every rank has synced its shard."""
+        self._require_shards(contents)
         manifest = render_manifest(
             {"writer": f"ckptsvc {__version__}", "sequence": self.sequence, "assets": [*assets], **contents}
         )
-        files = {os.path.join(self.folder, name): data for name, data in {**assets, MANIFEST: manifest}.items()}
-        if move_latest:
-            files[os.path.join(self.run, LATEST)] = self.tag.encode()
-        with contextlib.ExitStack() as stack:
-            replacements = [stack.enter_context(replacing(path)) for path in files]
-            for replacement, data in zip(replacements, files.values(), strict=True):
-                replacement.write(data)
+        files = {**assets, MANIFEST: manifest}
+        # Both transactions are staged before either commits, so that a full disk changes nothing.
+        with DiskTransaction(self.folder, list(files)) as step, DiskTransaction(self.run, [LATEST]) as run:
+            for name, data in files.items():
+                step.write(name, data)
+            if move_latest:
+                run.write(LATEST, self.tag.encode())
             sync(self.folder)  # the shards' names
-            for replacement in replacements:
-                replacement.commit()
+            step.commit()
+            self._require_shards(contents)
+            if move_latest:
+                run.commit()
 
     def tidy(self) -> None:
-        """Whether the commit came or not, remove the shards here that the manifest does not list."""
-        with contextlib.suppress(OSError, CkptsvcError):  # an unreadable manifest is no licence to delete
-            listing = Store().listing(self.folder)
-            listed = _listed_shards(_manifest(listing)) if MANIFEST in listing.files else {}
-            for name in listing.files:
-                if (parse_shard_name(name) and name not in listed) or name.startswith(PENDING_PREFIX):
-                    os.unlink(listing.child(name))
-            os.rmdir(self.folder)  # which succeeds only after a first save that failed
+        """After a commit or a failure, delete the shards in this folder that its manifest does not list."""
+        with contextlib.suppress(CkptsvcError):  # if the manifest is unreadable, delete nothing
+            step = Store().listing(self.folder)
+            listed = _listed_shards(_read(step, MANIFEST)) if MANIFEST in step.files else {}
+            unlisted = [name for name in step.files if parse_shard_name(name) and name not in listed]
+            leftovers = [name for name in step.files if name.startswith((_OLD_TEMPORARY_PREFIX, _DELETED_MANIFEST))]
+            writing.remove_files(map(step.child, unlisted + leftovers))
+            writing.remove_empty_folders(self.folder, nested=False)
+
+    def _require_shards(self, manifest: dict[str, Any]) -> None:
+        if missing := _missing_shards(self.folder, manifest):
+            raise OutputError(
+                f"Rank 0 cannot see {some(missing, 1)} in {self.folder} at full size. Save to a file system that all "
+                "ranks share.",
+                "output_incomplete",
+            )
 
 
-def prune(run: str, keep_last: int, protected: Collection[str]) -> list[str]:
-    """Remove all but the last saved of our whole checkpoints, sparing the `protected` ones and what `latest` names."""
-    spared = {os.path.realpath(folder) for folder in protected}
+def prune(run: str, keep_last: int, protected: Collection[str]) -> None:
+    """Delete all but the last saved complete native checkpoints. `protected` folders and `latest`'s step stay."""
+    kept = {os.path.realpath(folder) for folder in protected}
     with contextlib.suppress(CkptsvcError, ValueError):
-        spared.add(os.path.realpath(os.path.join(run, read_tag(Store(), os.path.join(run, LATEST)))))
-    whole = []
+        kept.add(os.path.realpath(os.path.join(run, read_tag(Store(), os.path.join(run, LATEST)))))
+    complete, half_deleted = [], []
     for step in _steps(run):
         with contextlib.suppress(CkptsvcError):
-            if MANIFEST in step.files and not _lacking_shards(step.path, manifest := _manifest(step)):
-                whole.append((manifest["sequence"], step.path, [*_listed_shards(manifest), *manifest["assets"]], step))
-    removed = []
-    for _, path, ours, step in sorted(whole)[:-keep_last]:
-        if os.path.realpath(path) not in spared:
-            os.unlink(step.child(MANIFEST))  # first, so that what a crash leaves is plainly incomplete
-            for name in set(ours) & set(step.files):
-                os.unlink(step.child(name))
-            with contextlib.suppress(OSError):  # the user's own files keep the folder
-                os.rmdir(path)
-            removed.append(step.path)
-    return removed
+            if MANIFEST in step.files:
+                if not _missing_shards(step.path, manifest := _read(step, MANIFEST)):
+                    complete.append((manifest["sequence"], step, manifest))
+            elif _DELETED_MANIFEST in step.files:
+                half_deleted.append((step, _read(step, _DELETED_MANIFEST)))
+    for step, manifest in half_deleted:
+        _finish_deleting(step, manifest)
+    for _, step, manifest in sorted(complete, key=lambda entry: entry[:2])[:-keep_last]:
+        if os.path.realpath(step.path) not in kept:
+            writing.rename_file(step.child(MANIFEST), step.child(_DELETED_MANIFEST))
+            _finish_deleting(step, manifest)
+
+
+def _finish_deleting(step: Listing, manifest: dict[str, Any]) -> None:
+    ours = sorted({*_listed_shards(manifest), *manifest["assets"]} & set(step.files))
+    writing.remove_files(map(step.child, [*ours, _DELETED_MANIFEST]))
+    writing.clean_up(step.path)
+    writing.remove_empty_folders(step.path, nested=False)  # it stays if the user has put files in it
 
 
 def _steps(run: str) -> Iterator[Listing]:
-    """A link leads to a folder that someone has put elsewhere to keep it."""
+    """Links are skipped: someone has moved that step elsewhere to keep it."""
     store = Store()
     listing = store.listing(run)
     for path in map(listing.child, listing.folders):
@@ -105,12 +124,14 @@ def _steps(run: str) -> Iterator[Listing]:
                 yield store.listing(path)
 
 
-def _manifest(step: Listing) -> dict[str, Any]:
-    """With each field that pruning relies on checked, since it may be another program's."""
-    file, manifest = open_manifest(Store(), [step])
-    with checking_structure(file):
+def _read(step: Listing, name: str) -> dict[str, Any]:
+    """The fields of a manifest that deleting relies on. They are checked, since another program may have written it."""
+    store = Store()
+    file = store.file(step.child(name))
+    with store.reader() as reader, checking_structure(file):
+        manifest = read_manifest(file, reader)
         if not all(type(name) is str for name in (*_listed_shards(manifest), *manifest["assets"])):
-            raise TypeError("a file's name is no string")
+            raise TypeError("a file name is not a string")
         return {"sequence": int(manifest["sequence"]), "assets": list(manifest["assets"]), "parts": manifest["parts"]}
 
 
@@ -118,11 +139,8 @@ def _listed_shards(manifest: dict[str, Any]) -> dict[str, int]:
     return {file["name"]: file["size"] for part in manifest["parts"] for file in part["files"]}
 
 
-def _lacking_shards(folder: str, manifest: dict[str, Any]) -> list[str]:
-    def size(name: str) -> int | None:
-        try:
-            return os.stat(os.path.join(folder, name)).st_size
-        except (OSError, ValueError):
-            return None
-
-    return [name for name, expected in _listed_shards(manifest).items() if size(name) != expected]
+def _missing_shards(folder: str, manifest: dict[str, Any]) -> list[str]:
+    """Includes shards of the wrong size."""
+    listed = _listed_shards(manifest)
+    sizes = Store().sizes([os.path.join(folder, name) for name in listed])
+    return [name for name, size in zip(listed, sizes, strict=True) if size != listed[name]]

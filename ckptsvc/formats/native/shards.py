@@ -15,8 +15,9 @@ from typing import NamedTuple
 from zlib_ng.zlib_ng import crc32
 
 from ...catalog import DType, Json, Kind, partition_numel
-from ...storage.staged_file import StagedFile
-from ..safetensors.header import Entry, in_file_order, lay_out
+from ...planned import Entry
+from ...storage.output_files import OutputFile, open_output
+from ..safetensors.header import in_file_order, lay_out
 
 OWN_KEY = "ckptsvc.own"
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 4 << 10, 1 << 20
@@ -95,22 +96,18 @@ class ShardPlan:
 
     def write(self, path: str, data: Iterable[memoryview]) -> Json:
         """Write the head, then `data`, the entries' bytes in any pieces. On disk when it returns its manifest entry."""
-        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
-        try:
-            writer = _BlockWriter(StagedFile(descriptor, self.size, durable=True), self.block_size)
+        with open_output(path, self.size) as file:
+            writer = _BlockWriter(file, self.block_size)
             writer.append(memoryview(self.head))
             for piece in data:
                 writer.append(piece)
             if writer.position != self.size:
                 raise ValueError(f"{writer.position:,} bytes were given for a shard of {self.size:,}")
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
         return self.describe_file(os.path.basename(path), writer.crcs)
 
 
 class _BlockWriter:
-    def __init__(self, file: StagedFile, block_size: int) -> None:
+    def __init__(self, file: OutputFile, block_size: int) -> None:
         self._file = file
         self._block_size = block_size
         self.position = 0

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import json
-import math
 import re
 from array import array
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,6 +13,7 @@ from ... import limits
 from ...catalog import DType, SingleFile, Tensor
 from ...documents import parse_object
 from ...errors import CkptsvcError, DamagedCheckpoint, ExportRefused, Unsupported
+from ...planned import Entry
 from ...storage import File, Reader, Store, damaged
 from ...wording import option
 
@@ -29,16 +29,6 @@ class _Typed(Protocol):
 
 
 T = TypeVar("T", bound=_Typed)
-
-
-class Entry(NamedTuple):
-    name: str
-    dtype: DType
-    shape: tuple[int, ...]
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape) * self.dtype.size
 
 
 class Header(NamedTuple):

@@ -51,7 +51,7 @@ def test_files_that_no_export_wrote_are_never_replaced(name, out, refusal):
 def test_one_file(tmp_path):
     path = tmp_path / "a.safetensors"
     ckptsvc.convert(LLAMA.run, path)
-    with pytest.raises(ckptsvc.OutputError, match="--overwrite"):
+    with pytest.raises(ckptsvc.OutputError, match="overwrite=True"):
         ckptsvc.convert(PLAIN.run, path)
     ckptsvc.convert(PLAIN.run, path, overwrite=True)
     assert set(ckptsvc.open(path)) == set(PLAIN.weights)
@@ -187,6 +187,6 @@ def test_an_export_that_appears_meanwhile_is_not_replaced(out):
         if not out.exists():
             ckptsvc.convert(PLAIN.run, out)
 
-    with pytest.raises(ckptsvc.OutputError, match="--overwrite"):
+    with pytest.raises(ckptsvc.OutputError, match="overwrite=True"):
         ckptsvc.convert(LLAMA.run, out, progress=race)
     assert set(load_export(out)) == set(PLAIN.weights)

@@ -1,6 +1,7 @@
 """Buckets as source, destination and served root, against an S3 server on loopback."""
 
 import itertools
+import json
 import random
 import subprocess
 import threading
@@ -13,6 +14,7 @@ import pytest
 
 import ckptsvc
 from ckptsvc.storage import Store, bucket
+from ckptsvc.storage.transaction import JOURNAL
 from tests.support.buckets import s3_server
 from tests.support.cases import Case, assert_export_is, tree
 from tests.support.processes import COMMAND, ROOT, run_command, serving
@@ -230,7 +232,7 @@ def test_overwrite_replaces_an_export_and_nothing_else(largest_copy, s3, tmp_pat
     ckptsvc.convert(LLAMA.run, url, max_shard_size="20kB")
     (tmp_path / "README.md").write_text("mine")
     s3.upload(tmp_path, url)
-    with pytest.raises(ckptsvc.OutputError, match="--overwrite"):
+    with pytest.raises(ckptsvc.OutputError, match="overwrite=True"):
         ckptsvc.convert(PLAIN.run, url)
     ckptsvc.convert(PLAIN.run, url, overwrite=True, optimizer=True)
     ckptsvc.convert(PLAIN.run, out, optimizer=True)
@@ -279,14 +281,94 @@ def test_a_killed_upload_is_no_model(s3):
         process.kill()
     killed.set()
     s3.intercept = lambda *_: None
-    assert sorted(s3.tree(url)) == ["config.json", "model-00001-of-00002.safetensors"]
+    assert sorted(s3.tree(url)) == [JOURNAL, "config.json", "model-00001-of-00002.safetensors"]
     with pytest.raises(ckptsvc.DamagedCheckpoint):
         ckptsvc.open(url)
     ckptsvc.convert(LLAMA.run, url, overwrite=True)
     assert sorted(s3.tree(url)) == ["config.json", "model.safetensors"]
 
 
-def test_faults_are_one_clear_line(s3, refusal, monkeypatch, out):
+OVERWRITES = {
+    "one file over one": ({"dtype": "bf16"}, {}),
+    "shards over one file": ({}, {"max_shard_size": "20kB"}),
+    "one file over shards": ({"max_shard_size": "20kB"}, {}),
+    "shards over shards": ({"max_shard_size": "10kB", "dtype": "bf16"}, {"max_shard_size": "20kB"}),
+}
+
+
+def loadable(files):
+    """The files that transformers would load from this folder, or None if it would refuse."""
+    index = "model.safetensors.index.json"
+    if "config.json" not in files or not {"model.safetensors", index} & files.keys():
+        return None
+    weights = ["model.safetensors"] if "model.safetensors" in files else json.loads(files[index])["weight_map"].values()
+    return {name: files.get(name) for name in ("config.json", *weights)}
+
+
+@pytest.mark.parametrize("kind", OVERWRITES)
+def test_overwrite_never_mixes_two_exports_and_deletes_no_weights_before_the_new_are_there(kind, s3):
+    (first, second), url, states = OVERWRITES[kind], s3.new_bucket() + "/model", []
+    ckptsvc.convert(LLAMA.run, url, **first)
+    old = s3.tree(url)
+    s3.intercept = lambda method, *_: states.append(s3.tree(url)) if method in ("PUT", "DELETE", "POST") else None
+    ckptsvc.convert(LLAMA.run, url, overwrite=True, **second)
+    new = s3.tree(url)
+    for state in states:
+        assert loadable(state) in (loadable(old), loadable(new), *([None] if "dtype" in first else []))
+        assert any(all(name in state for name in one if name.endswith(".safetensors")) for one in (old, new))
+    assert not [name for name in new if name.startswith(".")]
+
+
+@pytest.mark.parametrize("kind", OVERWRITES)
+def test_the_old_export_survives_a_bucket_that_refuses_to_copy(kind, s3):
+    (first, second), url = OVERWRITES[kind], s3.new_bucket() + "/model"
+    ckptsvc.convert(LLAMA.run, url, **first)
+    old = s3.tree(url)
+    s3.intercept = lambda method, path, _: (
+        method == "PUT" and "staging" not in path and path.endswith("tensors") and 403
+    )
+    with pytest.raises(ckptsvc.OutputError, match="is whole in"):
+        ckptsvc.convert(LLAMA.run, url, overwrite=True, **second)
+    assert {name: data for name, data in s3.tree(url).items() if "staging" not in name} == old
+
+
+@pytest.mark.parametrize("last_request", ["model-00002-of-00002.safetensors", "config.json"])
+def test_overwrite_works_after_a_kill_between_two_copies(last_request, s3, out):
+    url = s3.new_bucket() + "/model"
+    ckptsvc.convert(LLAMA.run, url, max_shard_size="10kB", dtype="bf16")
+
+    def kill(method, path, _):
+        if method == "PUT" and path.endswith(f"/model/{last_request}"):
+            process.kill()
+            return 500
+
+    s3.intercept = kill
+    process = subprocess.Popen([*COMMAND, "convert", LLAMA.run, url, "--max-shard-size=20kB", "--overwrite"], cwd=ROOT)
+    assert process.wait() == -9
+    s3.intercept = lambda *_: None
+    for target in (url, out):
+        ckptsvc.convert(LLAMA.run, target, dtype="fp16", overwrite=True)
+    assert s3.tree(url) == tree(out)
+
+
+@pytest.mark.parametrize("staged", [False, True])
+def test_an_object_that_vanishes_before_the_commit_is_an_error(staged, s3):
+    url = s3.new_bucket()
+    if staged:
+        ckptsvc.convert(PLAIN.run, url)
+    before = s3.tree(url)
+
+    def delete_the_first_shard(method, path, _):
+        if method == "PUT" and "model-00002" in path:
+            s3.api.delete_object(Bucket=url[5:], Key=path.split("/", 2)[2].replace("model-00002", "model-00001"))
+
+    s3.intercept = delete_the_first_shard
+    with pytest.raises(ckptsvc.OutputError, match=r"00001-of-00002\.safetensors is missing"):
+        ckptsvc.convert(LLAMA.run, url, max_shard_size="20kB", overwrite=True)
+    assert s3.tree(url) == before
+
+
+def test_errors_are_one_clear_line(s3, refusal, monkeypatch, out):
     assert "no bucket" in refusal("s3://no-such-bucket/run")
     assert "does not exist" in refusal(s3.new_bucket() + "/run")
     monkeypatch.setenv("CKPTSVC_BUCKET_RETRIES", "1")

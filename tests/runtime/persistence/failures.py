@@ -12,7 +12,7 @@ import runtime
 from tests.runtime.reference import Stack, seeded, settings, start, train
 
 # Every call by which a save changes the disk.
-CHANGES = ("mkdir", "ftruncate", "pwrite", "fsync", "replace", "unlink", "rmdir")
+CHANGES = ("mkdir", "ftruncate", "pwrite", "fsync", "replace", "rename", "unlink", "rmdir")
 
 
 def trained(steps):

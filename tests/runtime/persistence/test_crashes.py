@@ -68,6 +68,7 @@ def test_sigkill_at_every_change_of_the_disk(victim, tag, earlier, ranks, tmp_pa
         outcomes.append(assert_sound(run, truths, out))
         ranks(2).run(save_with_failure, run, tag, victim, None, 999)  # and the next save clears up
         assert len(list((run / tag).iterdir())) == 3
+        assert {path.name for path in run.iterdir() if any(path.glob("*"))} == {tag}
     steps = [step for step, _ in outcomes]
     assert steps == sorted(steps)
     assert set(steps) == ({1, 2} if victim == 0 else {1})

@@ -1,0 +1,173 @@
+"""Output files as plain values. Formats plan them, and one writer turns them into bytes.
+
+A planned file can produce any range of its bytes on its own. So threads or Dask workers can write it in parallel, and
+the service can answer a Range request from it.
+"""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_left, bisect_right
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, Protocol
+
+from zlib_ng.zlib_ng import crc32, crc32_combine
+
+from .catalog import DType, SingleFile, Tensor
+from .reading import TensorReader
+from .reading.coalescing import ElementRange, small_partition_count
+from .storage import File, urls
+
+
+class Entry(NamedTuple):
+    """A tensor as an output file stores it."""
+
+    name: str
+    dtype: DType
+    shape: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * self.dtype.size
+
+
+class PlannedTensor(Protocol):
+    """Fills `entry` with the elements of `source` from `start` on, cast to `dtype`."""
+
+    @property
+    def entry(self) -> Entry: ...
+
+    @property
+    def dtype(self) -> DType: ...
+
+    @property
+    def source(self) -> Tensor: ...
+
+    @property
+    def start(self) -> int: ...
+
+
+class Output(NamedTuple):
+    """The general `PlannedTensor`."""
+
+    entry: Entry
+    source: Tensor
+    start: int = 0
+
+    @property
+    def dtype(self) -> DType:
+        return self.entry.dtype
+
+    @classmethod
+    def whole(cls, name: str, source: Tensor, dtype: DType) -> Output:
+        return cls(Entry(name, dtype, source.shape), source)
+
+
+class CrcRecords(Protocol):
+    """Parts of a file that hold the CRC-32 of its own data, as zip headers do. They are written after that data."""
+
+    starts: Sequence[int]  # of the byte ranges that need a CRC, ascending
+    stops: Sequence[int]
+    file_size: int
+
+    def render(self, crcs: Mapping[int, int]) -> Iterator[tuple[int, bytes]]:
+        """Each record with its offset, ascending. `crcs` is by index of the range, and lacks the empty ranges."""
+
+
+@dataclass(frozen=True)
+class PlannedFile:
+    """`head`, then each output at its offset. All other bytes are zero, until `crc_records` are written over them."""
+
+    name: str
+    head: bytes
+    outputs: Sequence[PlannedTensor] = ()
+    offsets: Sequence[int] = ()
+    crc_records: CrcRecords | None = None
+
+    @classmethod
+    def copy(cls, name: str, file: File) -> PlannedFile:
+        contents = Tensor((file.size,), DType.U8, SingleFile(file, 0))
+        return cls(name, b"", (Output.whole(name, contents, DType.U8),), (0,))
+
+    @property
+    def is_copy(self) -> bool:
+        return not self.head
+
+    @property
+    def size(self) -> int:
+        if self.crc_records is not None:
+            return self.crc_records.file_size
+        return self.offsets[-1] + self.outputs[-1].entry.size if self.outputs else len(self.head)
+
+    @cached_property
+    def from_bucket(self) -> bool:
+        firsts = (next(output.source.fragments(0, min(1, output.source.numel)), None) for output in self.outputs)
+        return next((urls.is_url(first.file.path) for first in firsts if first), False)
+
+    @cached_property
+    def small_partitions_per_tensor(self) -> int:
+        """Averaged over the bytes. It is near the world size where small tensors are split over all ranks."""
+        counts = ((output, small_partition_count(output.source)) for output in self.outputs)
+        return sum(count * output.entry.size for output, count in counts if count) // max(1, self.size)
+
+    def partial_crcs(self, offset: int, block: memoryview) -> Iterator[tuple[int, int]]:
+        """(index, value) for each range of `crc_records` in this block. A range's CRC is the XOR of its values."""
+        if (records := self.crc_records) is None:
+            return
+        end = offset + len(block)
+        for index in range(bisect_right(records.stops, offset), bisect_left(records.starts, end)):
+            first, last = max(offset, records.starts[index]), min(end, records.stops[index])
+            yield index, crc32_combine(crc32(block[first - offset : last - offset]), 0, records.stops[index] - last)
+
+    def fill(self, offset: int, out: memoryview, reader: TensorReader) -> Counter[str]:
+        """Fill `out` with the bytes from `offset` on. Returns how many values of each tensor overflowed in a cast."""
+        overflows: Counter[str] = Counter()
+        head = memoryview(self.head)[offset : offset + len(out)]
+        out[: len(head)] = head
+        done = len(head)
+        parts = list(self._parts(offset, offset + len(out)))
+        reader.expect(span for _, span, _ in parts)
+        for (name, dtype, _), (source, start, stop), position in parts:
+            first = position - offset
+            last = first + (stop - start) * dtype.size
+            if done < first:
+                out[done:first] = bytes(first - done)
+            if first < 0 or last > len(out):  # an HTTP range may begin or end inside an element
+                target = memoryview(bytearray(last - first))
+                overflowed = reader.read_into(source, start, target, dtype)
+                out[max(0, first) : last] = target[max(0, -first) : len(out) - first]
+            else:
+                overflowed = reader.read_into(source, start, out[first:last], dtype)
+            if overflowed:
+                overflows[name] += overflowed
+            done = last
+        out[done:] = bytes(len(out[done:]))
+        return overflows
+
+    def _parts(self, start: int, stop: int) -> Iterator[tuple[Entry, ElementRange, int]]:
+        """For each tensor in this byte range: the source elements needed, and the file offset of the first."""
+        for index in range(max(0, bisect_right(self.offsets, start) - 1), bisect_left(self.offsets, stop)):
+            output, offset = self.outputs[index], self.offsets[index]
+            entry, skipped = output.entry, output.start
+            size = entry.dtype.size
+            first, last = max(0, start - offset) // size, -(-min(entry.size, stop - offset) // size)
+            if first < last:
+                yield entry, (output.source, skipped + first, skipped + last), offset + first * size
+
+
+@dataclass(frozen=True)
+class PlannedFiles:
+    """All files of one output, in the order in which they are published. A loader looks for the last one."""
+
+    names: Sequence[str]
+    files: Iterable[PlannedFile]  # may plan each file on demand, so that only one plan is in memory
+    size: int  # may be an estimate
+    last_with_tensors: str | None  # once this file exists, the output may load even without the later ones
+
+    @classmethod
+    def of(cls, files: Sequence[PlannedFile]) -> PlannedFiles:
+        last = next((file.name for file in reversed(files) if file.outputs), None)
+        return cls([file.name for file in files], files, sum(file.size for file in files), last)
