@@ -42,6 +42,11 @@ def option(name: str, value: str | int | list[str] | None = None) -> str:
     return f"{name}={value!r}"
 
 
+def how_to_list_names() -> str:
+    where = {"cli": "`ckptsvc inspect`", "python": "`checkpoint.parameters()`", "http": "The /parameters route"}
+    return f"{where[_front_end.get()]} lists the names."
+
+
 def some(items: Iterable[object], most: int = 8) -> str:
     """A comma-separated list that is cut after `most` items."""
     words = [str(item) for item in items]

@@ -83,7 +83,7 @@ def compare(
         equal &= row.equal
         packed.append(marshal.dumps(_fields_of_row(row)))
     corrupt = [
-        f"{found}." for found in scan.finish(UnreadBytes.SKIP if selection.narrows else UnreadBytes.READ_IF_CHEAP)
+        f"{found}." for found in scan.finish(UnreadBytes.SKIP if selection.is_partial else UnreadBytes.READ_IF_CHEAP)
     ]
     only_in_a, only_in_b = pairing.unmatched()
     scalars, hyperparameters = pairing.changes()

@@ -58,7 +58,11 @@ class Pairing:
 
     def unmatched(self) -> tuple[list[TensorName], list[TensorName]]:
         only_in_a, only_in_b = (
-            [TensorName(name, WEIGHT) for name in own.parameters if name not in other.parameters and self._takes(name)]
+            [
+                TensorName(name, WEIGHT)
+                for name in own.parameters
+                if name not in other.parameters and self._selects(name)
+            ]
             for own, other in ((self._a, self._b), (self._b, self._a))
         )
         for name, a, b, with_states in self._shared():
@@ -81,13 +85,13 @@ class Pairing:
         """The names on both sides, each with whether to compare its states. Of tied names, only the first does."""
         seen: dict[tuple[int, int], object] = {}  # the values keep the objects alive, so ids are not reused
         for name, a in self._a.parameters.items():
-            if (b := self._b.parameters.get(name)) is not None and self._takes(name):
+            if (b := self._b.parameters.get(name)) is not None and self._selects(name):
                 states = a.states, b.states
                 repeated = seen.setdefault((id(states[0]), id(states[1])), states) is not states and bool(a.states)
                 yield name, a, b, self.with_optimizer and not repeated
 
-    def _takes(self, name: str) -> bool:
-        return self._selection.takes(name, self._a, self._b)
+    def _selects(self, name: str) -> bool:
+        return self._selection.selects(name, self._a, self._b)
 
     def _tensors(self, parameter: Parameter, with_states: bool) -> dict[str, Tensor]:
         tensors = self._selection.tensors(parameter)
@@ -110,7 +114,7 @@ def _changes(changes: _Changes) -> list[ValueChange]:
 def comparison_warnings(a: Catalog, b: Catalog, selection: Selection) -> Iterator[str]:
     for catalog, other in ((a, b), (b, a)):
         yield from catalog.warnings
-        if absent := [name for name in catalog.missing if selection.takes(name, a, b)]:
+        if absent := [name for name in catalog.missing if selection.selects(name, a, b)]:
             yield f"{catalog.path} never stored {counted(len(absent), 'weight')}: {some(absent, 3)}."
         if selection.states == (WEIGHT,):
             continue

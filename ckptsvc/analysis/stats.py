@@ -73,7 +73,9 @@ def measure(store: Store, source: Source, selection: Selection, progress: Progre
         for row, tensor in zip(job.rows(part), job.tensors, strict=True):
             outliers.add(row.name, row.state, tensor, row.peak)
             packed.append(_pack(row))
-    corrupt = [f"{mismatch}." for mismatch in scan.finish(UnreadBytes.SKIP if selection.narrows else UnreadBytes.READ)]
+    corrupt = [
+        f"{mismatch}." for mismatch in scan.finish(UnreadBytes.SKIP if selection.is_partial else UnreadBytes.READ)
+    ]
     return report(source, selection, Rows(range(len(packed)), partial(_unpack, packed, outliers.scores())), corrupt)
 
 

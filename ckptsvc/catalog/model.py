@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 from .. import limits
 from ..errors import ExportRefused, NotFound
 from ..storage import File, damaged
-from ..wording import some
+from ..wording import how_to_list_names, some
 from .checksums import Checksums
 from .dtypes import DType
 from .layouts import Tensor
@@ -166,4 +166,4 @@ class Catalog:
         close = [known for known in self.parameters if known.endswith(name) or name.endswith(known)]
         if not close and len(name) <= 200:
             close = difflib.get_close_matches(name, list(self.parameters)[:2000], n=3)
-        return f"Did you mean {some(close, 3)}?" if close else "`ckptsvc inspect` lists the names."
+        return f"Did you mean {some(close, 3)}?" if close else how_to_list_names()

@@ -60,7 +60,7 @@ class ByContent:
 
     def measure(self, source: Source, selection: Selection) -> Measured:
         # The proof reads the whole step, which would cost more than measuring a part of it.
-        content = None if selection.narrows else content_hash(source.catalog)
+        content = None if selection.is_partial else content_hash(source.catalog)
         twin = self._sound.get(content) if content else None
         if twin and matches_checksums(self._store, source.catalog):
             measured = Measured(report(source, selection, twin.stats.tensors, []))

@@ -45,9 +45,9 @@ def test_a_finite_spike_is_flagged_once_with_its_rank(tmp_path, truths, cli):
     assert json.loads(cli("stats", tmp_path, "--steps", ":30", "--jump", 20, "--json").stdout)["jumps"] == []
 
 
-def test_an_idle_pattern_is_told_once(tmp_path, truths, cli):
+def test_an_unmatched_pattern_is_reported_once(tmp_path, truths, cli):
     outcome = cli("stats", tmp_path, "--steps", ":", "--include", "a", "--include", "typo")
-    assert outcome.stderr.count("'typo' matches no name") == 1
+    assert outcome.stderr.count("--include typo matches no name") == 1
 
 
 def test_a_weight_that_collapses_is_flagged(tmp_path, truths):

@@ -27,6 +27,8 @@ from ckptsvc.catalog import (
     tiled,
     views,
 )
+from ckptsvc.export.files import Output, PlannedFile
+from ckptsvc.formats.safetensors.header import Entry
 from ckptsvc.reading import BLOCK_BYTES, ChecksumVerifier, TensorReader, UnreadBytes
 from ckptsvc.storage import Reader, Store
 
@@ -50,6 +52,7 @@ class Files:
 
     def store(self, values, layout):
         size, dtype = values.itemsize, {1: DType.U8, 2: DType.U16, 4: DType.U32, 8: DType.U64}[values.itemsize]
+        dtype = DType.F32 if values.dtype == np.float32 else dtype
         if layout == "tiled":
             return self.store_tiles(values)
         if layout in ("single file", "strided"):
@@ -195,6 +198,20 @@ def test_nested_views_equal_numpy_in_every_range(seed, layout, thresholds, tmp_p
             assert files.contents[file][offset : offset + item_size] == flat[element].tobytes()
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_byte_range_of_a_planned_file_with_a_cast_view(layout, tmp_path):
+    """HTTP ranges may begin and end inside an element."""
+    values = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
+    stored = Files(tmp_path, random.Random(layout)).store(values, layout)
+    view = views.permute_rows(views.stack(views.unbind(views.transpose(stored, 0, 2))[1:3], 1), [2, 0, 1])
+    expected = b"head" + np.stack(list(values.T[1:3]), 1)[[2, 0, 1]].astype(np.float16).tobytes()
+    file = PlannedFile("file", b"head", [Output(Entry("view", DType.F16, view.shape), view)], [4])
+    with Store().reader() as reader:
+        for start, stop in itertools.combinations(range(len(expected) + 1), 2):
+            file.fill(start, memoryview(out := bytearray(stop - start)), TensorReader(reader))
+            assert out == expected[start:stop]
+
+
 def rotary(tensor, heads):
     rows, columns = tensor.shape
     return views.reshape(views.transpose(views.reshape(tensor, (heads, -1, 2, columns)), 1, 2), (rows, columns))
@@ -282,6 +299,26 @@ def test_reading_in_blocks_reads_the_source_about_once(use, segment_bytes, layou
     segments = math.ceil(values.nbytes / segment_bytes)
     passes = {"unfused experts": 2, "stacked experts": min(2, segments), "shuffled columns": segments}.get(use, 1)
     assert sum(read_sizes) <= values.nbytes * passes * 1.3
+
+
+@pytest.mark.parametrize("use", USES)
+def test_reads_are_announced_so_that_a_bucket_can_join_them(use, matrix, monkeypatch):
+    announced, unannounced, read_into = [], [], Reader.read_into
+
+    def read(reader, file, offset, out):
+        if not any(file == f and start <= offset and offset + len(out) <= start + size for f, start, size in announced):
+            unannounced.append(offset)
+        read_into(reader, file, offset, out)
+
+    def prefetch(_, ranges):
+        announced[:] = list(ranges) or announced
+
+    monkeypatch.setattr(Reader, "prefetch", prefetch)
+    monkeypatch.setattr(Reader, "read_into", read)
+    view = USES[use][0](matrix[1]["tensor parallel"])[0]
+    with Store().reader() as reader:
+        TensorReader(reader).read(view, 0, BLOCK_BYTES // 4, view.dtype)
+    assert (bool(announced), unannounced) == (True, [])
 
 
 def test_a_small_range_of_a_transposed_view_reads_little(matrix, read_sizes):
