@@ -75,6 +75,7 @@ class Training:
     samples: int | None = None
     config: Mapping[str, Json] = field(default_factory=dict)  # in the keys of DeepSpeed's JSON
     model_parallel: Mapping[str, int] = field(default_factory=dict)  # the degrees above 1: tensor, pipeline, expert
+    model_settings: Mapping[str, Json] = field(default_factory=dict)  # the trainer's own, such as Megatron's args
 
 
 @dataclass(frozen=True)

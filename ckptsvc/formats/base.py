@@ -62,6 +62,7 @@ class Format(ABC):
     name: str  # also the `format` of its catalogs
     # False for a model in ordinary files. If a folder has both shards and such a model, the shards are used.
     sharded = True
+    has_iteration_file = False  # whether its run folder has a latest_checkpointed_iteration.txt
 
     @abstractmethod
     def is_own_file(self, name: str) -> bool:
@@ -77,6 +78,10 @@ class Format(ABC):
     def recognises(self, listing: Listing) -> bool:
         """Whether this folder is a step."""
         return any(map(self.is_own_file, listing.files))
+
+    def step_of_file(self, path: str) -> str:
+        """The step that one of its files belongs to."""
+        return path.rpartition("/")[0] if self.sharded else path
 
     def is_listed(self, listing: Listing, is_root: bool) -> bool:
         """For an unsharded format: whether a search of a tree reports this folder, which the format recognises."""

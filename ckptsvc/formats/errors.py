@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
-from ..errors import FilesAbsent, NotFound, Unsupported
+from ..errors import DamagedCheckpoint, FilesAbsent, NotFound, Unsupported
+from ..storage import File
 from ..wording import option, some
 
 UNREADABLE_TENSOR = "it is a sparse, quantized or otherwise wrapped tensor, which safetensors cannot hold"
@@ -20,6 +21,11 @@ def missing_file_advice() -> str:
         f"If other nodes hold files of this step, add their folders with {option('shard_dirs')}. "
         "Otherwise copy what is missing from where it was saved, or use another step."
     )
+
+
+def wrong_file(file: File, problem: str) -> DamagedCheckpoint:
+    advice = "Put back the file that this step wrote, or use another step."
+    return DamagedCheckpoint(f"{file} {problem}. {advice}", "shard_mismatch", file=file.path, rank=file.rank)
 
 
 def unsupported(path: str, layout: str) -> Unsupported:

@@ -7,12 +7,13 @@ from ..storage import Listing, Store
 from .base import Extras, Format
 from .dcp import Dcp
 from .deepspeed import DeepSpeed
+from .megatron import Megatron
 from .native import Native, UncommittedNative
 from .safetensors import Safetensors
 
 # If several recognise a folder, the first one reads it. The runtime may have saved over a DeepSpeed tag, so its
 # manifest comes first. Its shards alone come last, so that an unfinished save does not hide an older checkpoint.
-FORMATS: list[Format] = [Native(), DeepSpeed(), Dcp(), UncommittedNative(), Safetensors()]
+FORMATS: list[Format] = [Native(), DeepSpeed(), Megatron(), Dcp(), UncommittedNative(), Safetensors()]
 
 
 def sharded_format(listing: Listing) -> Format | None:

@@ -9,6 +9,7 @@ from ..errors import AccessDenied, DamagedCheckpoint, Unsupported
 from ..storage import Store
 
 LATEST = "latest"
+LATEST_ITERATION = "latest_checkpointed_iteration.txt"  # Megatron's and verl's: a step number, or `release`
 _LONGEST_TAG = 4096
 
 

@@ -71,6 +71,12 @@ class Chunks:
             self._values[window.head] = _decode(window)
         return self._values[window.head]
 
+    def open(self, location: Location) -> TorchFile:
+        """The chunk's archive. The tensors that it gives lie in the `.distcp` file."""
+        source = self._window(location).open()
+        source.embed_in(self._files[location.name], location.offset)
+        return source
+
     def layout(self, entry: Entry, shape: tuple[int, ...], location: Location) -> ChunkLayout | None:
         """None if the tensor is not a plain view of a storage.
 

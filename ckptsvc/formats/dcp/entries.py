@@ -12,6 +12,7 @@ from ...errors import DamagedCheckpoint, FilesAbsent
 from ...storage import File, Listing, Reader, Store, damaged
 from ...wording import some
 from ..errors import missing_file_advice, missing_files, unsupported
+from ..torchfile import TorchFile
 from .chunks import Chunks, Value
 from .folders import METADATA
 from .metadata import Entry, Location, read_metadata
@@ -83,6 +84,15 @@ class CheckpointFolder:
         if (location := next(iter(entry.chunks.values()), None)) is None:
             return Value(None, False)
         return self._chunks.value(location)
+
+    def open_value(self, entry: Entry) -> TorchFile:
+        """An entry that is not a tensor, as the tree that was pickled. Call `record_checksums` if it has tensors."""
+        if entry.shape is not None:
+            raise damaged(self._metadata[0], f"lists {entry.name} as a tensor, which it cannot be")
+        return self._chunks.open(next(iter(entry.chunks.values())))
+
+    def record_checksums(self, source: TorchFile) -> None:
+        self._extents.setdefault(source.data_file, []).extend(source.extents)
 
     def tensor(self, entry: Entry) -> Tensor | None:
         """None if safetensors cannot hold it: an unknown dtype, a sparse tensor, or a quantized subclass."""

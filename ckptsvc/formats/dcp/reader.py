@@ -10,9 +10,9 @@ from itertools import islice
 from ...catalog import Catalog, DType, Parameter, Tensor, Training
 from ...catalog.wrappers import absent_bases
 from ...errors import NotFound
-from ...storage import Listing, Store
+from ...storage import Store
 from ...wording import some
-from ..errors import UNREADABLE_TENSOR, choices, unsupported
+from ..errors import UNREADABLE_TENSOR, choices, missing_files, unsupported
 from ..run_files import read_trainer_state
 from ..torchfile.values import is_count
 from .chunks import Value
@@ -30,20 +30,16 @@ def read_catalog(store: Store, paths: Sequence[str], key: str | None) -> Catalog
     folders = list(map(store.listing, step_folders(store, paths[0]) or paths[:1]))
     elsewhere = [store.listing(folder) for path in paths[1:] for folder in step_folders(store, path)]
     path = folders[0].path
-    _refuse_megatron(folders[0])
     with store.reader() as reader:
         parts = []
         for folder in folders:
             name = os.path.basename(folder.path)
             alike = [other for other in elsewhere if len(folders) == 1 or os.path.basename(other.path) == name]
             parts.append(CheckpointFolder(store, reader, [folder, *alike]))
+        if any(name.startswith("rng_state/shard_") for name in parts[0].entries):  # only Megatron has such keys
+            raise missing_files(path, [("metadata.json", None)])
         step = read_trainer_state(store, os.path.dirname(path)).get("global_step")
         return _CatalogReader(path, parts, key).catalog(step if is_count(step) else None)
-
-
-def _refuse_megatron(folder: Listing) -> None:
-    if "metadata.json" in folder.files and ("common.pt" in folder.files or "/iter_" in folder.path):
-        raise unsupported(folder.path, "Megatron's `torch_dist` format")
 
 
 class _CatalogReader:

@@ -14,7 +14,7 @@ from ...wording import option, some
 from ..base import DEFAULT_READ_OPTIONS, ReadOptions
 from ..errors import DEFAULT_KEY, other_models_warning
 from ..registry import sharded_format, unsharded_format
-from ..run_files import LATEST, read_tag
+from ..run_files import LATEST, LATEST_ITERATION, read_tag
 from . import trainer, unread
 from .models import choose_model, from_client_state, has_key, is_accelerates, models_of_step
 from .steps import Step, saves_without_steps, steps_in, walk
@@ -91,7 +91,7 @@ def _by_folder(steps: Sequence[Step]) -> dict[str, list[Step]]:
 def stale_latest(store: Store, path: str) -> DamagedCheckpoint | None:
     """The error if the run's `latest` file names no step. A trainer that resumes would fail on it."""
     try:
-        if store.exists(os.path.join(path, LATEST)):
+        if any(store.exists(os.path.join(path, name)) for name in (LATEST, LATEST_ITERATION)):
             open_source(store, path)
     except CkptsvcError as error:
         if isinstance(error, DamagedCheckpoint) and error.code == "latest_dangling":
@@ -104,7 +104,7 @@ class _Run:
 
     def __init__(self, store: Store, path: str, options: ReadOptions) -> None:
         path = store.absolute(path)
-        if os.path.basename(path) == LATEST and not store.is_folder(path):
+        if os.path.basename(path) in (LATEST, LATEST_ITERATION) and not store.is_folder(path):
             path = os.path.dirname(path)
         self._store, self._path, self._options = store, path, options
         is_folder = store.is_folder(path)
@@ -117,6 +117,8 @@ class _Run:
             return self._open(self.steps[0], "as given")
         if LATEST in self._listing.files:
             source = self._open_latest()
+        elif LATEST_ITERATION in self._listing.files and any(step.format.has_iteration_file for step in self.steps):
+            source = self._open_latest_iteration()
         elif linked := self._linked_as_latest():
             source = self._open(linked[-1], "linked as `latest`", linked)
         else:
@@ -186,6 +188,16 @@ class _Run:
         newer = self.steps[self.steps.index(step) + 1 :] if step in self.steps else []
         newer = [other for other in newer if other not in models]
         return self._open(step, "named by `latest`" + (f"; also there: {self._names(newer)}" if newer else ""), among)
+
+    def _open_latest_iteration(self) -> Source:
+        tracker = self._listing.child(LATEST_ITERATION)
+        text = read_tag(self._store, tracker)
+        number = int(text) if text.isascii() and text.isdecimal() else None
+        named = [step for step in self.steps if step.tag == text or number in step.named_numbers]
+        if not named:
+            message = f"{tracker} {_names_no_step(text)}. {self._choices()}"
+            raise DamagedCheckpoint(message, "latest_dangling", file=tracker)
+        return self._open(named[-1], f"named by {LATEST_ITERATION}", named)
 
     def _linked_as_latest(self) -> list[Step]:
         store, link = self._store, self._listing.child(LATEST)

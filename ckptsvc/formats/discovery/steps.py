@@ -43,7 +43,9 @@ class Step:
             if format := sharded_format(listing) or unsharded_format(listing):
                 return cls(path, format)
         elif format := format_of_file(os.path.basename(path)):
-            return cls(os.path.dirname(path) if format.sharded else path, format)
+            path = format.step_of_file(path)
+            # Formats may share file names, as Megatron does with DCP, so the folder decides.
+            return cls(path, (format.sharded and sharded_format(store.listing(path))) or format)
         raise unread.no_checkpoint(store, path)
 
     @property

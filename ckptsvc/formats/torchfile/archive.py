@@ -101,21 +101,28 @@ class TorchFile:
         self.directory = directory
         self._opener = opener
         self._offsets = offsets
-        self._extents: list[Extent] = []
+        self.data_file, self._data_start = file, 0
+        self.extents: list[Extent] = []  # of the storages that were located
         self._expanded: set[StoredTensor] = set()
         self._repeated_bytes = 0
+
+    def embed_in(self, file: File, offset: int) -> None:
+        """This archive is a part of `file` that starts at `offset`, and its tensors are to be read from there."""
+        self.data_file, self._data_start = file, offset
 
     def tensor(self, stored: StoredTensor) -> Tensor:
         limits.check_shape(self.file, stored.shape)
         if 0 in stored.shape:
-            return Tensor(stored.shape, stored.dtype, SingleFile(self.file, 0))
+            return Tensor(stored.shape, stored.dtype, SingleFile(self.data_file, 0))
         strides = None if _is_contiguous(stored) else stored.strides
         if strides and stored not in self._expanded and (added := _repeated_bytes(stored)):
             self._expanded.add(stored)
             self._repeated_bytes += added
             if self._repeated_bytes > limits.REPEATED_BYTES:
                 raise limits.exceeded(self.file, "bytes that expanded tensors repeat", limits.REPEATED_BYTES)
-        return Tensor(stored.shape, stored.dtype, SingleFile(self.file, self._offset(stored), strides))
+        return Tensor(
+            stored.shape, stored.dtype, SingleFile(self.data_file, self._data_start + self._offset(stored), strides)
+        )
 
     def flat_offset(self, stored: StoredTensor) -> int:
         """The first byte of a tensor whose elements must lie one after another."""
@@ -127,8 +134,8 @@ class TorchFile:
 
     def record_checksums(self) -> None:
         """Call once every tensor of interest has been located."""
-        if self._extents:
-            self._opener.checksums[self.file] = Checksums(self._extents)
+        if self.extents:
+            self._opener.checksums[self.file] = Checksums(self.extents)
 
     def plain(self, value: Any) -> Json:
         """The value as JSON can hold it. One-element tensors become numbers, and objects their class's name."""
@@ -163,7 +170,8 @@ class TorchFile:
             if storage.key not in self._offsets:
                 start = self._offsets[storage.key] = self.directory.data_offset(member)
                 if member.crc:
-                    self._extents.append(Extent(start, start + member.size, member.crc))
+                    start += self._data_start
+                    self.extents.append(Extent(start, start + member.size, member.crc))
         elif storage.key not in self._offsets:
             raise damaged(self.file, "is corrupt: a tensor's storage is absent")
         return self._offsets[storage.key] + stored.offset * stored.dtype.size

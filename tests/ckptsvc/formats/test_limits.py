@@ -194,7 +194,7 @@ def test_a_dict_that_holds_itself_many_times_is_not_walked_for_ever(tmp_path):
     state = {}
     state.update(dict.fromkeys(range(30_000), state))
     optimizer_state({"state": state, "param_groups": [{"params": list(state)}]})(tmp_path)
-    assert "is not laid out as DeepSpeed writes it" in capped(tmp_path).stderr
+    assert "is not laid out as its trainer writes it" in capped(tmp_path).stderr
 
 
 def test_input_at_the_limits_is_read(tmp_path, out):

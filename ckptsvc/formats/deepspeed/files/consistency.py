@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from ....catalog import DType, Json, Parameter
 from ....errors import DamagedCheckpoint
 from ....storage import File, Reader
+from ...errors import wrong_file
 from ...torchfile import TorchFile
 from ...torchfile.archive import decode_numbers
 from .model_file import ModelFile
@@ -28,12 +29,7 @@ _NO_DUMMY_STEP_SINCE = (0, 13, 2)
 
 
 def mismatch(file: File, other: File, evidence: str) -> DamagedCheckpoint:
-    return _wrong_file(file, f"is from another step or run than {other}: {evidence}")
-
-
-def _wrong_file(file: File, problem: str) -> DamagedCheckpoint:
-    advice = "Put back the file that this step wrote, or use another step."
-    return DamagedCheckpoint(f"{file} {problem}. {advice}", "shard_mismatch", file=file.path, rank=file.rank)
+    return wrong_file(file, f"is from another step or run than {other}: {evidence}")
 
 
 def optimizer_properties(rank: OptimizerFile) -> Properties:
@@ -99,9 +95,9 @@ def require_own_rank(source: TorchFile) -> None:
     saved_as = f"{source.directory.saved_as}.pt" if source.directory else ""
     for kind, rank, named in zip(_RANK_KINDS, ranks_in(saved_as), ranks_in(source.file.name), strict=True):
         if None not in (rank, named) and rank != named:
-            raise _wrong_file(source.file, f"was written by {kind} {rank} and renamed")
+            raise wrong_file(source.file, f"was written by {kind} {rank} and renamed")
     if is_shard_name(saved_as) and parts_in(saved_as) != parts_in(source.file.name):
-        raise _wrong_file(source.file, f"was written as {saved_as} and renamed")
+        raise wrong_file(source.file, f"was written as {saved_as} and renamed")
 
 
 def expected_optimizer_step(model: ModelFile) -> int | None:
