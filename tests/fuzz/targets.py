@@ -27,6 +27,7 @@ TARGETS = {
         *(f"checkpoints/{name}/checkpoint" for name in ("auto*", "*moe-*", "muon-*", "pipe-*", "universal-z3"))
     ),
     "dcp": Checkpoints("checkpoints/dcp-*/checkpoint"),
+    "megatron": Checkpoints("trainers/megatron*/checkpoint"),
     "native": Checkpoints("formats/native-1/run"),
     "export": Checkpoints("formats/export-1/*"),
 }
