@@ -27,8 +27,7 @@ from ckptsvc.catalog import (
     tiled,
     views,
 )
-from ckptsvc.export.files import Output, PlannedFile
-from ckptsvc.formats.safetensors.header import Entry
+from ckptsvc.planned import Entry, Output, PlannedFile
 from ckptsvc.reading import BLOCK_BYTES, ChecksumVerifier, TensorReader, UnreadBytes
 from ckptsvc.storage import Reader, Store
 
