@@ -1,4 +1,4 @@
-"""The application, put together."""
+"""Building the FastAPI application."""
 
 from __future__ import annotations
 
@@ -14,70 +14,72 @@ from fastapi import FastAPI
 from .._version import __version__
 from ..errors import CkptsvcError
 from ..wording import counted, some
-from . import analysis, checkpoints, hub, jobs, page, problems, routing
-from .access import Gate
-from .admission import Admission
-from .downloads import Downloads
-from .exports import Exports
-from .job_desk import JobDesk, NoDesk, open_desk
-from .monitoring import Monitor
+from . import page
+from .downloads import DownloadServer
+from .exports import ExportPlans
+from .job_service import JobService, JobsUnavailable, open_job_service
+from .middleware import errors, routing
+from .middleware.access import AccessControl
+from .middleware.limits import RequestLimits
+from .middleware.monitoring import Monitor
 from .registry import Registry
+from .routes import analysis, checkpoints, hub, jobs
 from .schemas import Status
 from .settings import Settings
 
-_REQUESTS_BESIDE_DOWNLOADS = 256
+_MAX_OTHER_REQUESTS = 256
 _STEPS_TRIED_AT_START = 5
 logger = logging.getLogger("ckptsvc")
 
 
 def create_app(settings: Settings) -> FastAPI:
-    registry, downloads = Registry(settings.roots), Downloads(settings.max_downloads)
-    exports, gate, monitor = Exports(registry.store), Gate(settings), Monitor()
-    desk = open_desk(settings, registry, monitor.item_ended)
-    monitor.gauge("downloads_active", "Downloads in progress.", lambda: downloads.active)
-    if isinstance(desk, JobDesk):
-        count = desk.database.count_items
+    registry, downloads = Registry(settings.roots), DownloadServer(settings.max_downloads)
+    exports, access, monitor = ExportPlans(registry.store), AccessControl(settings), Monitor()
+    job_service = open_job_service(settings, registry, monitor.item_ended)
+    monitor.gauge("downloads_active", "DownloadServer in progress.", lambda: downloads.active)
+    if isinstance(job_service, JobService):
+        count = job_service.database.count_items
         monitor.gauge("job_items_queued", "Items that wait for a worker.", lambda: count("queued"))
         monitor.gauge("job_items_running", "Items being converted.", lambda: count("running"))
 
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         threading.Thread(target=_log_what_is_served, args=(registry,), daemon=True).start()
-        if isinstance(desk, NoDesk):
-            logger.warning("%s", desk.reason)
+        if isinstance(job_service, JobsUnavailable):
+            logger.warning("%s", job_service.reason)
             yield
             return
-        logger.info("Job records are in %s, and outputs in %s", desk.database.folder, desk.outputs.path)
-        desk.runner.start()
+        logger.info("Job records are in %s, and outputs in %s", job_service.database.folder, job_service.outputs.path)
+        job_service.runner.start()
         try:
             yield
         finally:
-            await anyio.to_thread.run_sync(desk.close)
+            await anyio.to_thread.run_sync(job_service.close)
 
     app = FastAPI(
         title="ckptsvc",
         version=__version__,
         summary="Weights and optimizer states of sharded checkpoints, as safetensors.",
-        docs_url=None,  # both pages would run a CDN's scripts where the web page keeps a token
+        docs_url=None,  # these two pages load scripts from a CDN, which could read the web page's token
         redoc_url=None,
         redirect_slashes=False,
         generate_unique_id_function=lambda route: route.name,
         lifespan=lifespan,
     )
     # A request passes through these from the last to the first.
-    most_requests = settings.max_downloads + _REQUESTS_BESIDE_DOWNLOADS
+    max_requests = settings.max_downloads + _MAX_OTHER_REQUESTS
     app.add_middleware(routing.head_as_get)
-    app.add_middleware(Admission, most_requests=most_requests, body_seconds=settings.stall_timeout)
-    app.add_middleware(gate.guard)
+    app.add_middleware(RequestLimits, max_requests=max_requests, body_seconds=settings.stall_timeout)
+    app.add_middleware(access.guard)
     app.add_middleware(monitor.observe)
     app.add_middleware(routing.match_on_raw_path)
     app.add_middleware(routing.with_http_wording)
-    problems.install(app)
+    errors.install(app)
     app.include_router(checkpoints.routes(registry, exports, downloads))
     app.include_router(analysis.routes(registry))
-    app.include_router(jobs.routes(desk, downloads))
+    app.include_router(jobs.routes(job_service, downloads))
     app.include_router(hub.routes(registry, exports, downloads))
-    app.include_router(gate.routes())
+    app.include_router(access.routes())
     app.include_router(monitor.routes())
     app.include_router(page.routes())
 
@@ -86,12 +88,12 @@ def create_app(settings: Settings) -> FastAPI:
         """Answers while the server runs. Touches no checkpoint."""
         return Status(status="ok", version=__version__)
 
-    gate.describe(app)
+    access.describe(app)
     return app
 
 
 def _log_what_is_served(registry: Registry) -> None:
-    """A root with nothing to read is no reason to stop, since a run may yet save there."""
+    """An empty root only gets a warning, because a run may save there later."""
     if not (entries := registry.entries()):
         logger.warning(
             "No checkpoint lies under %s yet. Check the path, unless a run is about to save there.",
@@ -99,16 +101,16 @@ def _log_what_is_served(registry: Registry) -> None:
         )
         return
     found = counted(len(entries), "step")
-    faults = list(
+    failures = list(
         takewhile(
             lambda health: isinstance(health, CkptsvcError), map(registry.health, entries[:_STEPS_TRIED_AT_START])
         )
     )
-    if len(faults) == len(entries[:_STEPS_TRIED_AT_START]):
+    if len(failures) == len(entries[:_STEPS_TRIED_AT_START]):
         logger.warning(
-            "Found %s, but none of those tried opens. /v1/checkpoints tells why for each. The first: %a",
+            "Found %s, but none of those tried opens. /v1/checkpoints gives the reason for each. The first: %a",
             found,
-            str(faults[0]),
+            str(failures[0]),
         )
     else:
         logger.info("Found %s. /v1/checkpoints lists them.", found)

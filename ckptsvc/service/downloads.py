@@ -31,13 +31,13 @@ _BYTES: dict[str, Any] = {"content": {"application/octet-stream": {}}}
 _RESPONSES: dict[int | str, dict[str, Any]] = {
     200: {"description": "The file.", **_BYTES},
     206: {"description": "The range that was asked for.", **_BYTES},
-    304: {"description": "The ETag still holds."},
+    304: {"description": "The file has not changed."},
 }
-# Few threads assemble at once, apart from those that answer other requests, which therefore never queue behind them.
+# Downloads have their own few threads, so other requests never wait behind them.
 _THREADS = min(4, max(2, cores()))
 _BUCKET_THREADS = 8
 _BUCKET_BLOCK_BYTES = 8 << 20
-_FEW_DOWNLOADS = 8  # with more, blocks from a bucket are as small as any, to bound the memory
+_FEW_DOWNLOADS = 8  # with more downloads than this, buckets are read in small blocks to limit memory
 _CONFIRM_SECONDS = 1
 _CORRUPT_FILES_KEPT = 1000
 logger = logging.getLogger("ckptsvc")
@@ -55,42 +55,42 @@ def get_and_head(router: APIRouter, path: str) -> Callable[[Handler], Handler]:
 
 
 @dataclass(frozen=True)
-class Offer:
-    """A file with all that it takes to send it. `gaps` applies when the whole is asked for."""
+class Download:
+    """A file that can be sent. `unread` applies to requests for the entire file."""
 
     store: Store
     file: PlannedFile
     version: str = ""
     checksums: Mapping[File, Checksums] = field(default_factory=dict)
-    gaps: UnreadBytes = UnreadBytes.SKIP
+    unread: UnreadBytes = UnreadBytes.SKIP
 
     @classmethod
     def of(
-        cls, store: Store, catalog: Catalog, file: PlannedFile, key: str | None, gaps: UnreadBytes | None = None
-    ) -> Offer:
-        # One storage holds a rank's share of every numbered shard, so each would read the whole model to check itself.
-        gaps = gaps or (UnreadBytes.READ_IF_CHEAP if shard_count(file.name) else UnreadBytes.READ)
-        return cls(store, file, catalog.version + (key or ""), catalog.checksums, gaps)
+        cls, store: Store, catalog: Catalog, file: PlannedFile, key: str | None, unread: UnreadBytes | None = None
+    ) -> Download:
+        # One source checksum spans data of every numbered shard. With READ, each shard would read the whole model.
+        unread = unread or (UnreadBytes.READ_IF_CHEAP if shard_count(file.name) else UnreadBytes.READ)
+        return cls(store, file, catalog.version + (key or ""), catalog.checksums, unread)
 
     @cached_property
     def etag(self) -> str:
-        """The head fixes names, types and shapes, and the source files' versions fix the values."""
+        """The header determines names, dtypes and shapes. The source files' versions determine the values."""
         digest = hashlib.sha256(self.version.encode() + self.file.head)
         for output in self.file.outputs:
             digest.update(repr(next(output.source.fragments(output.start), None)).encode(errors="replace"))
         return digest.hexdigest()[:40]
 
 
-class Downloads:
-    def __init__(self, most: int) -> None:
-        self.most = most
-        self.active = 0  # changed on the event loop alone
-        self._corrupt: dict[str, str] = {}  # by ETag
+class DownloadServer:
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.active = 0  # changed only on the event loop
+        self._corrupt: dict[str, str] = {}  # checksum errors, by ETag
         self._threads = {False: anyio.CapacityLimiter(_THREADS), True: anyio.CapacityLimiter(_BUCKET_THREADS)}
 
-    def respond(self, request: Request, offer: Offer, extra_headers: Mapping[str, str] | None = None) -> Response:
-        file = offer.file
-        headers = {"ETag": f'"{offer.etag}"', "Accept-Ranges": "bytes", "Cache-Control": "no-cache"}
+    def respond(self, request: Request, download: Download, extra_headers: Mapping[str, str] | None = None) -> Response:
+        file = download.file
+        headers = {"ETag": f'"{download.etag}"', "Accept-Ranges": "bytes", "Cache-Control": "no-cache"}
         headers |= extra_headers or {}
         status, start, stop = ranges.answer(_conditions(request), headers["ETag"], file.size)
         if status == 304:
@@ -101,13 +101,13 @@ class Downloads:
         if status == 416:
             headers["Content-Range"] = f"bytes */{file.size}"
             return problem(request, status, "range_not_satisfiable", f"The file has {file.size:,} bytes.", headers)
-        gaps = offer.gaps
+        unread = download.unread
         if stop - start < file.size:
-            # Clients answer an abort by asking for the rest, in which the fault alone would not show.
-            if (fault := self._corrupt.get(offer.etag)) is not None:
-                raise DamagedCheckpoint(fault, "checksum_mismatch")
+            # After an aborted download, clients request the rest. That range alone would not fail the checksum.
+            if (error := self._corrupt.get(download.etag)) is not None:
+                raise DamagedCheckpoint(error, "checksum_mismatch")
             resumes = request.headers["range"].rstrip().endswith("-")
-            gaps = UnreadBytes.READ_IF_CHEAP if resumes and gaps is not UnreadBytes.SKIP else UnreadBytes.SKIP
+            unread = UnreadBytes.READ_IF_CHEAP if resumes and unread is not UnreadBytes.SKIP else UnreadBytes.SKIP
         if status == 206:
             headers["Content-Range"] = f"bytes {start}-{stop - 1}/{file.size}"
         headers["Content-Length"] = str(stop - start)
@@ -115,7 +115,7 @@ class Downloads:
         headers["Content-Disposition"] = _as_attachment(file.name.rpartition("/")[2])
         if request.method == "HEAD":
             return Response(status_code=status, headers=headers)
-        return _AssembledResponse(self, _Blocks(offer, range(start, stop), gaps, self.most), status, headers)
+        return _AssembledResponse(self, _Blocks(download, range(start, stop), unread, self.limit), status, headers)
 
     async def next_block(self, blocks: _Blocks) -> bytearray:
         size = _BUCKET_BLOCK_BYTES if blocks.from_bucket and self.active <= _FEW_DOWNLOADS else BLOCK_BYTES
@@ -130,7 +130,7 @@ class Downloads:
 
 
 def _conditions(request: Request) -> dict[str, str]:
-    """Repeated lines are one list, and Range means something for GET alone."""
+    """Repeated headers are joined with commas. Range applies only to GET."""
     names = ["if-match", "if-none-match", *(["range", "if-range"] if request.method == "GET" else [])]
     return {name: ", ".join(lines) for name in names if (lines := request.headers.getlist(name))}
 
@@ -142,35 +142,36 @@ def _as_attachment(name: str) -> str:
 
 
 class _Blocks:
-    def __init__(self, offer: Offer, wanted: range, gaps: UnreadBytes, sharing_with: int) -> None:
-        self._file = offer.file
-        self.etag = offer.etag
-        self.from_bucket = offer.file.from_bucket
+    def __init__(self, download: Download, wanted: range, unread: UnreadBytes, sharing_with: int) -> None:
+        self._file = download.file
+        self.etag = download.etag
+        self.from_bucket = download.file.from_bucket
         self._position, self._stop = wanted.start, wanted.stop
-        self._gaps = gaps
-        self._audit = ChecksumVerifier(offer.checksums)
-        self._reader = offer.store.reader(sharing_with)
+        self._unread = unread
+        self._verifier = ChecksumVerifier(download.checksums)
+        self._reader = download.store.reader(sharing_with)
         self._confirmed = time.monotonic()
 
     @property
-    def remain(self) -> bool:
+    def has_more(self) -> bool:
         return self._position < self._stop
 
     def next(self, size: int) -> bytearray:
-        """The last block is held back until the checksums are settled, so a corrupt download never completes."""
+        """Checksums are finished before the last block is returned, so a corrupt download never completes."""
         block = bytearray(min(size, self._stop - self._position))  # the transport may keep it, so no reuse
         # A TensorReader for each block, so that a stalled download holds none of its buffers.
-        if overflows := self._file.fill(self._position, memoryview(block), TensorReader(self._reader, self._audit)):
+        if overflows := self._file.fill(self._position, memoryview(block), TensorReader(self._reader, self._verifier)):
             raise ExportRefused(
                 f"{next(iter(overflows))} has values that overflow this dtype. Ask for dtype=bf16 or dtype=fp32.",
                 "dtype_overflow",
+                option="dtype",
             )
         self._position += len(block)
-        if not self.remain:
-            self._audit.finish(self._reader, self._gaps)
+        if not self.has_more:
+            self._verifier.finish(self._reader, self._unread)
         if self.from_bucket:
             self._reader.close()
-        elif not self.remain or time.monotonic() - self._confirmed > _CONFIRM_SECONDS:
+        elif not self.has_more or time.monotonic() - self._confirmed > _CONFIRM_SECONDS:
             self._reader.confirm()
             self._confirmed = time.monotonic()
         return block
@@ -180,18 +181,18 @@ class _Blocks:
 
 
 class _AssembledResponse(Response):
-    def __init__(self, downloads: Downloads, blocks: _Blocks, status: int, headers: dict[str, str]) -> None:
+    def __init__(self, downloads: DownloadServer, blocks: _Blocks, status: int, headers: dict[str, str]) -> None:
         super().__init__(status_code=status, headers=headers)
         self._downloads = downloads
         self._blocks = blocks
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         downloads = self._downloads
-        if downloads.active >= downloads.most:
-            raise Busy(f"{downloads.most:,} downloads are running, which is the limit. Try again in a moment.")
+        if downloads.active >= downloads.limit:
+            raise Busy(f"{downloads.limit:,} downloads are running, which is the limit. Try again in a moment.")
         downloads.active += 1
         try:
-            # A fault in the first block still gets a proper error response.
+            # An error in the first block still gets a proper error response.
             first = [await downloads.next_block(self._blocks)]
             await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
             async with anyio.create_task_group() as tasks:
@@ -203,9 +204,9 @@ class _AssembledResponse(Response):
             self._blocks.close()
 
     async def _send_body(self, held: list[bytearray], send: Send) -> None:
-        while self._blocks.remain:
+        while self._blocks.has_more:
             await send({"type": "http.response.body", "body": held.pop(), "more_body": True})
-            # Waits until the client has taken that block, before the next takes any memory.
+            # This empty message waits until the block is sent, so that only one block is in memory.
             await send({"type": "http.response.body", "more_body": True})
             try:
                 held.append(await self._downloads.next_block(self._blocks))

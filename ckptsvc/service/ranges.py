@@ -1,4 +1,4 @@
-"""Which part of a file a request asks for, by RFC 9110's rules for conditions and ranges. Pure."""
+"""Which part of a file a request asks for, by RFC 9110's rules for conditions and ranges."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-_ONE_RANGE = re.compile(r"bytes=[ \t,]*([0-9]*)-([0-9]*)[ \t,]*", re.IGNORECASE | re.ASCII)  # a list may have gaps
+_ONE_RANGE = re.compile(r"bytes=[ \t,]*([0-9]*)-([0-9]*)[ \t,]*", re.IGNORECASE | re.ASCII)  # allows empty entries
 _TAG = re.compile(r'(?:W/)?"[^"]*"')
-_MOST_DIGITS = 30
+_MAX_DIGITS = 30
 
 
 class Answer(NamedTuple):
@@ -19,9 +19,9 @@ class Answer(NamedTuple):
 
 def answer(headers: Mapping[str, str], etag: str, size: int) -> Answer:
     """For a GET. A Range that is malformed, has several parts or is for an empty file is ignored, as the RFC allows."""
-    if "if-match" in headers and not _lists(headers["if-match"], etag):
+    if "if-match" in headers and not _has_tag(headers["if-match"], etag):
         return Answer(412)
-    if _lists(headers.get("if-none-match", ""), etag, f"W/{etag}"):
+    if _has_tag(headers.get("if-none-match", ""), etag, f"W/{etag}"):
         return Answer(304)
     match = _ONE_RANGE.fullmatch(headers.get("range", ""))
     if not (match and any(match.groups()) and size) or headers.get("if-range", etag).strip() != etag:
@@ -37,10 +37,10 @@ def answer(headers: Mapping[str, str], etag: str, size: int) -> Answer:
 
 
 def _position(digits: str) -> int | None:
-    """A numeral may have any length, and its first digits already lie past the end of any file."""
-    return int(digits.lstrip("0")[:_MOST_DIGITS] or "0") if digits else None
+    """A very long number is truncated. It is still past the end of any file."""
+    return int(digits.lstrip("0")[:_MAX_DIGITS] or "0") if digits else None
 
 
-def _lists(header: str, *tags: str) -> bool:
-    """A tag may hold commas and stars, so the header cannot be split at them."""
+def _has_tag(header: str, *tags: str) -> bool:
+    """Whether the header lists one of the tags. A tag may contain commas, so the header is not split at them."""
     return header.strip() == "*" or any(tag in tags for tag in _TAG.findall(header))

@@ -1,4 +1,4 @@
-"""The steps under the served roots, by id, opened on demand and reopened when their files change."""
+"""The steps and runs under the served roots, by id. A step is opened on demand, and again when its files change."""
 
 from __future__ import annotations
 
@@ -13,7 +13,9 @@ import time
 from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import lru_cache, partial
 
+from ..analysis.runs import RunStep
 from ..descriptions import Summary, summarize
 from ..errors import AccessDenied, CkptsvcError, NotFound
 from ..formats import Source, Step, open_source, walk
@@ -22,13 +24,14 @@ from ..options import ExportOptions
 from ..sorting import natural_key
 from ..storage import Store, urls
 from ..wording import front_end
-from .recent import Recent
+from .cache import LRUCache
 
 _LONGEST_SLUG = 80
 _TENSORS_KEPT = 120_000  # in all open catalogs, at over 1 kB each
 _CATALOGS_KEPT = 16
-_HEALTH_LINES_KEPT = 200_000
-_LINES_OF_A_HEALTH = 20
+_HEALTH_CACHE_SIZE = 200_000  # in strings, roughly
+_SIZE_OF_A_SUMMARY = 20
+_RUN_FOLDERS_KEPT = 10_000
 _OPENED_AT_ONCE = 4
 _PAGE_SECONDS = 20
 _RESCAN_COST_SHARE = 0.1
@@ -39,12 +42,12 @@ logger = logging.getLogger("ckptsvc")
 @dataclass(frozen=True)
 class Entry:
     id: str
-    name: str  # its path from the root, with the root's own name
+    name: str  # its path relative to the root's parent
     step: Step
 
 
 def checkpoint_id(path: str) -> str:
-    """A readable slug and a hash, both of the real path alone. Valid as a Hugging Face repository id."""
+    """A readable slug and a hash. Both depend only on the real path. Valid as a Hugging Face repository id."""
     real = urls.resolved(path)
     slug = re.sub(r"[^A-Za-z0-9_]+", "-", "/".join(real.split(os.sep)[-3:]))[-_LONGEST_SLUG:].strip("-_")
     return f"{slug or 'checkpoint'}-{hashlib.sha256(os.fsencode(real)).hexdigest()[:10]}"
@@ -64,13 +67,14 @@ class Registry:
         self._scan_lock = threading.Lock()
         self._scanned_at, self._pause = -math.inf, 0.0
         self._opening = threading.Semaphore(_OPENED_AT_ONCE)
-        self._sources: Recent[Source] = Recent(_TENSORS_KEPT, _weight_of_source)
-        self._healths: Recent[Summary | CkptsvcError] = Recent(_HEALTH_LINES_KEPT, _weight_of_health)
+        self._sources: LRUCache[Source] = LRUCache(_TENSORS_KEPT, _size_of_source)
+        self._healths: LRUCache[Summary | CkptsvcError] = LRUCache(_HEALTH_CACHE_SIZE, _size_of_health)
 
     def entries(self) -> list[Entry]:
-        """In listing order, from a new scan if scans are quick.
+        """In listing order. The roots are scanned on every call while scans are quick.
 
-        Slow ones take a tenth of the time at most, and run in the background unless the last is too old to show.
+        After a slow scan, its result is reused for ten times its duration. The next scan runs in the background,
+        unless the result is twice that old.
         """
         now = time.monotonic()
         if now >= self._scanned_at + 2 * self._pause:
@@ -83,7 +87,7 @@ class Registry:
         return list(self._entries.values())
 
     def scan(self) -> None:
-        """Now, however slow that is."""
+        """Scan the roots now, even if scans are slow."""
         self._scan(time.monotonic(), fresh=True)
 
     def knows(self, id: str) -> bool:
@@ -110,8 +114,8 @@ class Registry:
                 return summarize(self._open(entry, stamp, key))
             except CkptsvcError as error:
                 if type(error) is CkptsvcError or isinstance(error, AccessDenied) or error.code == "read_failed":
-                    raise  # not kept: the network, the credentials or the disk may recover while no file changes
-                return copy.copy(error)  # without the traceback, which holds all that was read
+                    raise  # not cached: the network, the credentials or the disk may recover while no file changes
+                return copy.copy(error)  # without the traceback, which keeps the parsed files alive
 
         try:
             stamp = entry.step.stamp(self.store)
@@ -119,15 +123,15 @@ class Registry:
         except CkptsvcError as error:
             return AccessDenied(str(error), error.code)
 
-    def some_healths(self, entries: Sequence[Entry]) -> list[Summary | CkptsvcError]:
-        """Of all these, or of the first few if opening all would outlast a client's patience."""
+    def healths_until_deadline(self, entries: Sequence[Entry]) -> list[Summary | CkptsvcError]:
+        """The health of each entry in order. The list ends early if it takes so long that a client could time out."""
         deadline = time.monotonic() + _PAGE_SECONDS
         found: list[Summary | CkptsvcError] = []
-        with ThreadPoolExecutor(_OPENED_AT_ONCE) as pool:  # threads gain only where the time is spent waiting
-            in_turn = (pool.map if any(urls.is_url(entry.step.path) for entry in entries) else map)(
+        with ThreadPoolExecutor(_OPENED_AT_ONCE) as pool:  # threads help only with buckets
+            healths = (pool.map if any(urls.is_url(entry.step.path) for entry in entries) else map)(
                 self.health, entries
             )
-            for health in in_turn:
+            for health in healths:
                 found.append(health)
                 if time.monotonic() >= deadline:
                     pool.shutdown(cancel_futures=True)
@@ -136,7 +140,7 @@ class Registry:
 
     def _open(self, entry: Entry, stamp: Hashable, key: str | None, allow_missing: bool = False) -> Source:
         def read() -> Source:
-            with self._opening:  # each takes several times the memory that it keeps
+            with self._opening:  # opening needs several times the memory of the finished catalog
                 options = ExportOptions(key=key, allow_missing=allow_missing)
                 return versions.open_exactly(self.store, entry.step.path, options)
 
@@ -144,7 +148,7 @@ class Registry:
 
     def _scan(self, asked_at: float, *, fresh: bool = False) -> None:
         with self._scan_lock:
-            if asked_at < self._scanned_at + (0 if fresh else self._pause):  # another thread's scan serves as well
+            if asked_at < self._scanned_at + (0 if fresh else self._pause):  # another thread has just scanned
                 return
             began = time.monotonic()
             for root in self.roots:
@@ -169,20 +173,66 @@ class Registry:
         return [Entry(checkpoint_id(step.path), name, step) for step, name in zip(steps, names, strict=True)]
 
 
-def _weight_of_source(source: Source) -> int:
+def _size_of_source(source: Source) -> int:
     return max(_TENSORS_KEPT // _CATALOGS_KEPT, len(source.catalog.parameters) + len(source.catalog.files))
 
 
-def _weight_of_health(health: Summary | CkptsvcError) -> int:
+def _size_of_health(health: Summary | CkptsvcError) -> int:
     if isinstance(health, CkptsvcError):
-        return _LINES_OF_A_HEALTH
-    return _LINES_OF_A_HEALTH + len(health.missing) + len(health.groups) + len(health.warnings)
+        return _SIZE_OF_A_SUMMARY
+    return _SIZE_OF_A_SUMMARY + len(health.missing) + len(health.groups) + len(health.warnings)
 
 
 def _root_folder(root: str) -> str:
-    """A file stands for the checkpoint that it is part of."""
+    """If the root is a file, the checkpoint that contains it is served."""
     store = Store()
     if urls.is_url(root) and (store.is_folder(root) or not store.exists(root)):
-        store.listing(urls.split(root)[0])  # the bucket must be there, but a prefix is only once the run has saved
+        store.listing(urls.split(root)[0])  # the bucket must exist, but the prefix appears with the first save
         return root
     return root if store.is_folder(root) else open_source(store, root).catalog.path
+
+
+@dataclass(frozen=True)
+class Run:
+    id: str
+    name: str
+    path: str
+    entries: list[Entry]
+
+
+class Runs:
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+        self._run_folder = lru_cache(_RUN_FOLDERS_KEPT)(self._find_run_folder)
+
+    def all(self) -> list[Run]:
+        """In the order of their first steps."""
+        runs: dict[str, Run] = {}
+        for entry in self._registry.entries():
+            id, path = self._run_folder(entry.step)
+            name = entry.name.rsplit("/", entry.step.path.removeprefix(path).count("/"))[0]
+            runs.setdefault(id, Run(id, name, path, [])).entries.append(entry)
+        return list(runs.values())
+
+    def get(self, id: str) -> Run:
+        run = next((run for run in self.all() if run.id == id), None)
+        if run is None:
+            raise NotFound(f"No run has the id {id!r}. GET /v1/runs lists them.", "run_not_found")
+        return run
+
+    def step(self, entry: Entry, key: str | None) -> RunStep:
+        return RunStep.of(self._registry.store, entry.step, partial(self._registry.source, entry.id, key))
+
+    def steps(self, run: Run, key: str | None) -> list[RunStep]:
+        """Oldest first."""
+        steps = [self.step(entry, key) for entry in run.entries]
+        return sorted(steps, key=lambda step: -1 if step.number is None else step.number)
+
+    def version(self, step: Step) -> Hashable:
+        """Changes with any write to one of the step's files. It opens none of them."""
+        return step.path, step.stamp(self._registry.store)
+
+    def _find_run_folder(self, step: Step) -> tuple[str, str]:
+        """The id and path of the step's run: the outermost folder in which its config may lie."""
+        path = next(reversed(step.asset_dirs(self._registry.store)), os.path.dirname(step.path))
+        return checkpoint_id(path), path

@@ -1,13 +1,19 @@
-"""The bodies of JSON responses, where the library's own descriptions do not serve as they are."""
+"""The bodies of JSON requests and responses. Their class names are public, as schemas in openapi.json."""
 
 from __future__ import annotations
 
-from typing import Generic, Literal, TypeVar
+import dataclasses
+from datetime import datetime, timezone
+from typing import Annotated, Any, Generic, Literal, TypeVar
 
 from pydantic import BaseModel, Field
 
 from ..descriptions import GroupSummary
+from ..jobs import model
+from ..jobs.model import State
+from .parameters import JobOptions, StrictModel
 
+MAX_ITEMS = 10_000  # in one job
 T = TypeVar("T")
 Health = Literal["ok", "incomplete", "damaged", "unsupported", "unreadable"]
 
@@ -18,6 +24,8 @@ class Page(BaseModel, Generic[T]):
 
 
 class Fault(BaseModel):
+    """An error, as part of another response."""
+
     code: str
     detail: str
     file: str | None = Field(None, description="The file that caused the error.")
@@ -29,7 +37,7 @@ class CheckpointItem(BaseModel):
     id: str
     name: str = Field(description="The path from the served root.")
     path: str
-    health: Health = Field(description="Judged from metadata and file sizes; the tensors' bytes are not scanned.")
+    health: Health = Field(description="From metadata and file sizes only. The tensors' bytes are not read.")
     problem: Fault | None = None
     step: int | None = None
     format: str | None = None
@@ -59,6 +67,12 @@ class CheckpointDetail(CheckpointItem):
     keys: list[str] = Field([], description="The choices for `key`, if the checkpoint holds several.")
 
 
+class RunItem(BaseModel):
+    id: str
+    name: str = Field(description="The path from the served root.")
+    checkpoints: list[str] = Field(description="The ids of its steps, in the order of their names.")
+
+
 class FileItem(BaseModel):
     name: str
     size: int
@@ -77,3 +91,68 @@ class Problem(Fault):
     status: int
     instance: str
     kind: str | None = Field(None, description="The class of the library's error, such as DamagedCheckpoint.")
+
+
+class JobRequest(StrictModel):
+    checkpoints: list[str] = Field([], max_length=MAX_ITEMS, description="Ids.")
+    pattern: Annotated[
+        str | None, Field(max_length=1000, description="Also every checkpoint whose name or id matches this glob.")
+    ] = None
+    options: JobOptions = JobOptions()
+
+
+class JobItem(BaseModel):
+    checkpoint: str
+    name: str
+    state: State
+    attempts: int
+    bytes_done: int
+    bytes_total: int = Field(description="0 until the item has been planned.")
+    output: str = Field(description="The folder or the bucket URL, which exists once the item has succeeded.")
+    files: list[FileItem]
+    warnings: list[str]
+    problem: Fault | None
+
+    @classmethod
+    def of(cls, item: model.Item) -> JobItem:
+        result = item.result
+        return cls(
+            checkpoint=item.key,
+            name=item.name,
+            state=item.state,
+            attempts=item.attempts,
+            bytes_done=item.bytes_done,
+            bytes_total=item.bytes_total,
+            output=_text(item.output),
+            files=[FileItem(name=_text(name), size=size) for name, size in sorted(result.files.items())],
+            warnings=list(map(_text, result.warnings)),
+            problem=Fault(detail=_text(result.message), **result.error_fields) if result.code else None,
+        )
+
+
+class Job(BaseModel):
+    id: str
+    state: State = Field(description="`failed` if any item failed; the others are still converted.")
+    options: dict[str, Any]
+    created_at: datetime
+    finished_at: datetime | None
+    bytes_done: int
+    bytes_total: int = Field(description="Of the items that are running or have succeeded.")
+    items: list[JobItem]
+
+    @classmethod
+    def of(cls, job: model.Job) -> Job:
+        return cls(
+            id=job.id,
+            state=job.state,
+            options=dataclasses.asdict(job.options),
+            created_at=datetime.fromtimestamp(job.created_at, timezone.utc),
+            finished_at=None if job.finished_at is None else datetime.fromtimestamp(job.finished_at, timezone.utc),
+            bytes_done=sum(item.bytes_done for item in job.items),
+            bytes_total=sum(item.bytes_total for item in job.items),
+            items=list(map(JobItem.of, job.items)),
+        )
+
+
+def _text(text: str) -> str:
+    return text.encode(errors="replace").decode()  # a path may not be valid Unicode

@@ -59,10 +59,10 @@ def _listening(settings: Settings) -> Iterator[socket.socket]:
             found = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)
             family, kind, protocol, _, address = found[0]
             require_protection(settings, str(address[0]))
-            # asyncio turns Nagle's delay off only if the protocol is named.
+            # asyncio sets TCP_NODELAY only if the socket's protocol is given.
             listener = stack.enter_context(socket.socket(family, kind, protocol))
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            if hasattr(socket, "TCP_USER_TIMEOUT"):  # the kernel drops a client that takes no byte for this long
+            if hasattr(socket, "TCP_USER_TIMEOUT"):  # the kernel drops a client that stops reading
                 listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, settings.stall_timeout * 1000)
             listener.bind(address)
             listener.listen()

@@ -14,12 +14,12 @@ _PORT = 8000
 
 
 def _listed(value: Any) -> Any:
-    """A variable holds its list with commas between."""
+    """In an environment variable, a list is separated by commas."""
     return [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
 
 
 def _unless_from_kubernetes(port: Any) -> Any:
-    """Beside a Service named ckptsvc, every pod gets CKPTSVC_PORT=tcp://ADDRESS:PORT unasked."""
+    """If a Service is named ckptsvc, Kubernetes sets CKPTSVC_PORT=tcp://ADDRESS:PORT in every pod. Ignore that."""
     return _PORT if isinstance(port, str) and port.startswith("tcp://") else port
 
 
@@ -63,8 +63,8 @@ def load(flags: dict[str, Any]) -> Settings:
     try:
         settings = Settings(**flags)
     except ValidationError as error:  # its own text would quote the input, which may be a token
-        fault = error.errors(include_input=False)[0]
-        name, problem = str(fault["loc"][0]), fault["msg"].removeprefix("Value error, ")
+        first = error.errors(include_input=False)[0]
+        name, problem = str(first["loc"][0]), first["msg"].removeprefix("Value error, ")
         raise UsageError(f"--{name.replace('_', '-')} (CKPTSVC_{name.upper()}): {problem}.") from None
     if not settings.roots:
         raise UsageError("Name a folder to serve, as ROOT or in CKPTSVC_ROOTS.")

@@ -1,14 +1,12 @@
-"""The web page: plain files that the package carries, and that ask the same API as any other client."""
+"""The web page: static files that use the same API as any other client."""
 
 from pathlib import Path
 
 from fastapi import APIRouter, Request, Response
+from fastapi.staticfiles import StaticFiles
 
-from ...errors import NotFound
-
-_MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _HEADERS = {
-    # Names come from checkpoints. Should one ever be taken for markup, it can still run and fetch nothing.
+    # Names come from checkpoints. If one were ever parsed as HTML, it still could not run scripts or fetch anything.
     "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "no-referrer",
@@ -18,15 +16,14 @@ _HEADERS = {
 
 def routes() -> APIRouter:
     router = APIRouter(include_in_schema=False)
-    folder = Path(__file__).with_name("static")
-    files = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.suffix in _MEDIA_TYPES}
+    # follow_symlink, because some installers link a package's files to their cache.
+    files = StaticFiles(directory=Path(__file__).with_name("static"), follow_symlink=True)
 
-    @router.api_route("/", methods=["GET", "HEAD"])
-    @router.api_route("/static/{name:path}", methods=["GET", "HEAD"])
-    def get_page_file(request: Request) -> Response:
-        path = files.get(request.path_params.get("name", "index.html"))
-        if path is None:
-            raise NotFound("The page has no such file. It is at /.", "file_not_found")
-        return Response(path.read_bytes(), headers=_HEADERS, media_type=_MEDIA_TYPES[path.suffix])
+    @router.get("/")
+    @router.get("/static/{name:path}")
+    async def get_page_file(request: Request) -> Response:
+        response = await files.get_response(request.path_params.get("name", "index.html"), request.scope)
+        response.headers.update(_HEADERS)
+        return response
 
     return router

@@ -1,4 +1,4 @@
-"""Tokens, hosts, limits, settings, and what the server tells of itself."""
+"""Tokens, hosts, limits, settings, and the server's log and metrics."""
 
 import contextlib
 import http.client
@@ -106,7 +106,7 @@ def test_a_bad_setting_is_named_but_not_quoted(name, value, monkeypatch):
     assert value not in str(caught.value)
 
 
-def test_the_port_variable_that_kubernetes_makes_up_is_passed_over(monkeypatch):
+def test_the_port_variable_that_kubernetes_sets_is_ignored(monkeypatch):
     monkeypatch.setenv("CKPTSVC_PORT", "tcp://127.0.0.1:80")
     assert settings.load({"roots": ["r"]}).port == 8000
 

@@ -14,13 +14,13 @@ from safetensors.torch import save_file
 import ckptsvc
 from ckptsvc.analysis.selection import Selection
 from ckptsvc.formats import open_source
-from ckptsvc.service.analysis_cache import ByContent
+from ckptsvc.service.scans import StatsByContent
 from ckptsvc.storage import Store
 from tests.support.cases import Case
 from tests.support.planting import change_masters, flip_in_storage, write_intact_run
 from tests.support.processes import bytes_read, eventually, serving
 
-ODD = "50%/a[0]?"
+UNUSUAL = "50%/a[0]?"
 SHARD = "bf16_zero_pp_rank_1_mp_rank_00_optim_states.pt"
 
 
@@ -33,7 +33,7 @@ def urls(client, kind):
 def folder(tmp_path_factory):
     root = tmp_path_factory.mktemp("analysis")
     for step in (9, 10, 11, 12):
-        write_intact_run(root / "run", [{ODD: (40, 50), "b": (9,)}], 2, 3, step=step, seed=step)
+        write_intact_run(root / "run", [{UNUSUAL: (40, 50), "b": (9,)}], 2, 3, step=step, seed=step)
     change_masters(root / "run", 10, 1, lambda flat: flat[:1000].mul_(50))
     change_masters(root / "run", 11, 1, lambda flat: flat[3].fill_(math.nan))
     (root / "run/global_step12" / SHARD).unlink()
@@ -70,21 +70,24 @@ def test_stats_are_the_librarys_page_by_page(client, url_of):
 
 
 def test_one_parameter_whatever_its_name(server):
-    url = f"{server.steps['run/global_step11']}/parameters/{quote(ODD, safe='')}/stats"
+    url = f"{server.steps['run/global_step11']}/parameters/{quote(UNUSUAL, safe='')}/stats"
     rows = server.get(url, params={"states": "weight,exp_avg"}).json()["items"]
-    assert [(row["name"], row["state"], row["nan_count"]) for row in rows] == [(ODD, "weight", 1), (ODD, "exp_avg", 0)]
+    assert [(row["name"], row["state"], row["nan_count"]) for row in rows] == [
+        (UNUSUAL, "weight", 1),
+        (UNUSUAL, "exp_avg", 0),
+    ]
 
 
 def test_verify_answers_for_every_step_and_for_the_run(server):
     (finding,) = server.get(server.steps["run/global_step11"] + "/verify").json()["findings"]
-    assert (finding["parameter"], finding["first_index"], finding["rank"]) == (ODD, 1003, 1)
+    assert (finding["parameter"], finding["first_index"], finding["rank"]) == (UNUSUAL, 1003, 1)
     unopened = server.get(server.steps["run/global_step12"] + "/verify").json()
     assert (unopened["verdict"], unopened["findings"][0]["file"]) == ("faulty", SHARD)
     assert server.get(server.runs["run"] + "/verify").json()["last_intact_step"] == 10
 
 
 def test_jumps_over_the_run(server):
-    series = server.get(server.runs["run"] + "/stats", params={"include": ODD, "states": "weight"}).json()
+    series = server.get(server.runs["run"] + "/stats", params={"include": UNUSUAL, "states": "weight"}).json()
     assert [(jump["step"], jump["peak_rank"]) for jump in series["jumps"]] == [(10, 1), (11, None)]
     assert ([point["step"] for point in series["items"][0]["points"]], len(series["skipped"])) == ([9, 10, 11], 1)
 
@@ -107,7 +110,7 @@ def test_a_copy_shares_the_statistics_only_once_its_checksums_hold(tmp_path):
     copy, rotten = (shutil.copytree(tmp_path / "a", tmp_path / name) for name in ("copy", "rotten"))
     flip_in_storage(rotten / "global_step3" / SHARD, -1)
     write_intact_run(tmp_path / "other", [{"w": (40, 50)}], 2, 3, seed=1)
-    cache = ByContent(Store())
+    cache = StatsByContent(Store())
     first, second, third, fourth = (
         cache.measure(open_source(Store(), str(run)), Selection())
         for run in (tmp_path / "a", copy, rotten, tmp_path / "other")
@@ -169,8 +172,8 @@ def test_long_scans_hold_up_no_other_request(folder, tmp_path):
     stall = f"""
 import os, time
 from ckptsvc.analysis import verify
-from ckptsvc.service import analysis_scans
-analysis_scans._LONG_FROM_BYTES = 1_000_000
+from ckptsvc.service import scans
+scans._LONG_FROM_BYTES = 1_000_000
 real = verify.verify_source
 def stalled(*given):
     open({str(tmp_path / "began")!r}, "w").close()

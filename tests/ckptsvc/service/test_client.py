@@ -1,4 +1,4 @@
-"""`ckptsvc.Client`, against a real server and through a line that breaks."""
+"""`ckptsvc.Client`, against a real server and through a connection that breaks."""
 
 import contextlib
 import dataclasses

@@ -48,7 +48,7 @@ def test_a_linked_asset_is_not_served(client, root, outside, url_of):
     assert client.get(url_of("assets") + "/files/config.json").json()["model_type"] == "llama"
 
 
-def test_the_folder_above_a_root_lends_no_config(client, root, outside):
+def test_the_folder_above_a_root_supplies_no_config(client, root, outside):
     shutil.copytree(outside / "global_step3", root / "global_step3")
     url = f"/v1/checkpoints/{checkpoint_id(str(root / 'global_step3'))}/files/"
     assert client.get(url + "model.safetensors").status_code == 200

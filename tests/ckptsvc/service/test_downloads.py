@@ -35,7 +35,7 @@ def test_state(client, url_of):
 @pytest.mark.parametrize(
     ("name", "dtype"), [("hf-trainer-z3", "bf16"), ("z2-bf16-everything", "fp32"), ("large", "fp16")]
 )
-def test_files_are_the_very_bytes_that_convert_writes(name, dtype, client, url_of, root, out):
+def test_files_are_exactly_the_bytes_that_convert_writes(name, dtype, client, url_of, root, out):
     ckptsvc.convert(root / name, out, optimizer=True, dtype=dtype, fsync=False)
     url, query = url_of(name) + "/files", {"dtype": dtype}
     listed = {item["name"]: item["size"] for item in client.get(url, params=query).json()["items"]}

@@ -20,7 +20,8 @@ from tests.support.processes import serving
 from tests.support.synthetic import write_run
 
 LLAMA, TOKEN = Case.named("z3-llama"), "hub-token"
-SMALL_SHARDS = "from ckptsvc.service import hub, registry; hub._SHARD_SIZE = 20_000; registry._QUICK_SCAN_SECONDS = 60"
+SMALL_SHARDS = "from ckptsvc.service.routes import hub; hub._SHARD_SIZE = 20_000\n"
+SMALL_SHARDS += "from ckptsvc.service import registry; registry._QUICK_SCAN_SECONDS = 60"
 TOKENIZER = {
     "version": "1.0",
     "added_tokens": [],
@@ -96,7 +97,7 @@ def test_hf_download_and_snapshot_download_give_what_convert_writes(run_client, 
     assert tree(tmp_path / "hf") == tree(tmp_path / "bf16")
 
 
-def test_a_commit_names_one_version_and_dtype_for_good(hub, runs, tmp_path):
+def test_a_commit_names_one_version_and_dtype_permanently(hub, runs, tmp_path):
     write_run(runs / "live", [{"w": (9,)}], 2, 2)
     id, api = checkpoint_id(str(runs / "live" / "global_step3")), HfApi(hub, TOKEN)
     commits = {ref.name: ref.target_commit for ref in api.list_repo_refs(id).branches}
@@ -116,14 +117,14 @@ def test_a_commit_names_one_version_and_dtype_for_good(hub, runs, tmp_path):
     with pytest.raises(errors.RevisionNotFoundError):
         weights(cache_dir=tmp_path / "empty", revision=commits["main"])
 
-    # A step that is torn now must not be taken for an outage, in which the clients use what they have cached.
+    # An incomplete step must not look like an outage, because the clients would then use their cached copy.
     next((runs / "live").rglob("*optim_states.pt")).write_bytes(b"")
     for download in (weights, partial(snapshot_download, id, endpoint=hub, token=TOKEN)):
         with pytest.raises(errors.RevisionNotFoundError, match="is empty"):
             download(cache_dir=tmp_path / "cache")
 
 
-def test_faults_become_the_clients_own_errors(hub, id, runs, tmp_path):
+def test_errors_become_the_clients_own_errors(hub, id, runs, tmp_path):
     api = HfApi(hub, TOKEN)
     with pytest.raises(errors.RepositoryNotFoundError):
         api.model_info("absent")

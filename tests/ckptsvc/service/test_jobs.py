@@ -98,7 +98,7 @@ def test_a_bad_request_starts_nothing(body, status, client, ids):
     ("body", "kind", "words"),
     [("{}", "application/x-www-form-urlencoded", "Content-Type"), ("{", "application/json", "not valid JSON")],
 )
-def test_a_slip_with_curl_is_explained(body, kind, words, client):
+def test_a_mistyped_curl_request_is_explained(body, kind, words, client):
     assert words in client.post("/v1/jobs", content=body, headers={"Content-Type": kind}).json()["detail"]
 
 

@@ -1,4 +1,4 @@
-"""Crowds, stalls, changes underfoot and generated requests. benchmarks/service.py has the timings."""
+"""Many clients, stalled clients, changing files and generated requests. benchmarks/service.py has the timings."""
 
 import contextlib
 import http.client
@@ -47,7 +47,7 @@ def test_64_downloads_and_one_too_many(root):
         refused = client.get(url)
         assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
         refused = client.get(f"/hub/{url.split('/')[3]}/resolve/main/model.safetensors", follow_redirects=True)
-        assert (refused.status_code, "retry-after" in refused.headers) == (429, True)  # the one that they retry
+        assert (refused.status_code, "retry-after" in refused.headers) == (429, True)  # huggingface_hub retries 429
         assert (client.head(url).status_code, client.get("/v1/checkpoints").status_code) == (200, 200)
         assert server.num_threads() < threads + 10
         assert all(download.read() == whole for download in downloads[:4])

@@ -38,7 +38,7 @@ export async function call(segments, { query, method = "GET", body, signal } = {
   throw new Problem(response.status, problem.code, problem.detail ?? `The server answered ${response.status}.`);
 }
 
-/** The first page, with the items of all. `onPage` sees the items so far, and whether more will come. */
+/** The first page, with the items of all pages. `onPage` gets the items so far, and whether more will come. */
 export async function callAll(segments, { query, signal, onPage } = {}) {
   const items = [];
   let first = null;

@@ -37,7 +37,7 @@ let lastFocused = null;
 addEventListener("focusin", (event) => (lastFocused = event.target.closest("[data-keeps]")?.dataset.keeps));
 addEventListener("pointerdown", () => (lastFocused = null));
 
-/** A control whose use draws it anew takes the focus over from its predecessor of the same key. */
+/** When a control is redrawn, the new element with the same key gets the focus. */
 export function keepsFocus(key, node) {
   node.dataset.keeps = key;
   requestAnimationFrame(() => {
@@ -47,7 +47,7 @@ export function keepsFocus(key, node) {
   return node;
 }
 
-/** A box that draws itself anew at each width, so that a chart's text keeps its size. */
+/** A box that is redrawn when its width changes, so that a chart's text keeps its size. */
 export function responsive(height, draw) {
   const box = h("div.chart", { style: { height: `${height}px` } });
   let drawn = 0;
@@ -59,7 +59,7 @@ export function responsive(height, draw) {
   return box;
 }
 
-/** Shows the lines that `describe(x, y)` gives for the pointer's place in the node, both from 0 to 1. */
+/** Shows the lines that `describe(x, y)` gives for the pointer's position in the node. x and y are from 0 to 1. */
 export function withTip(node, describe) {
   const tip = document.getElementById("tip");
   node.addEventListener("pointermove", (event) => {

@@ -1,8 +1,8 @@
-// Numbers and names as people read them.
+// Formatting numbers and names.
 
-export const whole = (value) => value.toLocaleString("en-US");
-export const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
-export const shape = (sizes) => (sizes.length ? sizes.map(whole).join(" × ") : "scalar");
+export const integer = (value) => value.toLocaleString("en-US");
+export const counted = (count, noun) => `${integer(count)} ${noun}${count === 1 ? "" : "s"}`;
+export const shape = (sizes) => (sizes.length ? sizes.map(integer).join(" × ") : "scalar");
 export const percent = (share) => (share === null ? "–" : `${+(100 * share).toPrecision(3)}%`);
 
 export function figure(value, digits = 3) {
@@ -23,13 +23,13 @@ export const bytes = (size) => scaled(size, [" B", " kB", " MB", " GB", " TB"]);
 export const compact = (count) => scaled(count, ["", "K", "M", "B", "T"]);
 
 /** Control and direction characters could disguise one name as another, so they are spelled out. */
-export const inert = (text) => text.replace(/\p{C}/gu, (sign) => `\\u{${sign.codePointAt(0).toString(16)}}`);
+export const escaped = (text) => text.replace(/\p{C}/gu, (sign) => `\\u{${sign.codePointAt(0).toString(16)}}`);
 
-/** With its folder, where that is not named after the number: `best`, or one of several unrelated saves. */
+/** "step 100", followed by the folder's name if that lacks the number, as `best` does. */
 export function stepLabel({ step, name }) {
   const folders = name.split("/").slice(-2);
-  if (step === null) return inert(folders.at(-1));
+  if (step === null) return escaped(folders.at(-1));
   const isNamed = (folders.join().match(/\d+/g) ?? []).some((digits) => Number(digits) === step);
   const folder = folders.findLast((folder) => folder !== "checkpoint");
-  return `step ${whole(step)}${isNamed || !folder ? "" : ` (${inert(folder)})`}`;
+  return `step ${integer(step)}${isNamed || !folder ? "" : ` (${escaped(folder)})`}`;
 }

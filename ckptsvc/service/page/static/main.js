@@ -1,4 +1,4 @@
-// From the address to a view.
+// Shows the view that the URL names.
 
 import { fill, h, hideTip } from "./dom.js";
 import { current } from "./route.js";
@@ -23,7 +23,7 @@ async function show() {
     const admitted = session.access || (await refresh());
     if (signal.aborted) return;
     const content = admitted ? viewOf(route, signal) : signInForm(show);
-    if (view.firstChild !== content) fill(view, content); // a view that stays keeps its focus and its scrolling
+    if (view.firstChild !== content) fill(view, content); // an unchanged view keeps its focus and scroll position
   } catch (error) {
     if (!signal.aborted) fill(view, failure(error, show));
   }

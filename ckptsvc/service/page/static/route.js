@@ -1,4 +1,4 @@
-// The address holds all that a view shows, so any view can be shared: #/c/ID/VIEW?name=value
+// The URL holds the state of a view, so any view can be shared: #/c/ID/VIEW?name=value
 
 export function current() {
   const [path, query = ""] = location.hash.slice(2).split(/\?(.*)/s);
@@ -15,7 +15,7 @@ export function parameterLink(id, name, state) {
   return link(id, "parameter", { name, state: state === "weight" ? "" : state, q: current().query.q });
 }
 
-/** Puts a choice into the address without drawing the view again. */
+/** Stores a choice in the URL without redrawing the view. */
 export function remember(changes) {
   const { id, view, query } = current();
   history.replaceState(null, "", link(id, view, { ...query, ...changes }));

@@ -1,4 +1,4 @@
-// Signing in with a token. It is kept for this tab only, and never enters the address.
+// Signing in with a token. It is kept for this tab only, and is never put in the URL.
 
 import { call, token } from "./api.js";
 import { fill, h } from "./dom.js";
@@ -6,7 +6,7 @@ import { button } from "./widgets.js";
 
 export const session = { access: null, tokens: false };
 
-/** Whether the server lets us in. It also sets the cookie that download links need. */
+/** Whether the server accepts the session. It also sets the cookie that download links need. */
 export async function refresh() {
   try {
     Object.assign(session, await call(["session"]));

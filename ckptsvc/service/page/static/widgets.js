@@ -1,7 +1,7 @@
 // The pieces that views share: cards, tables, and the empty, loading and error states.
 
 import { fill, h } from "./dom.js";
-import { inert, whole } from "./format.js";
+import { escaped, integer } from "./format.js";
 
 const ROWS_AT_ONCE = 100;
 
@@ -9,9 +9,9 @@ export function card(title, body, ...actions) {
   return h("section.card", h("header", h("h2", title), h("div.actions", actions)), body);
 }
 
-export const name = (text) => h("span.name", inert(text));
+export const name = (text) => h("span.name", escaped(text));
 export const badge = (text, tone) => h("span.badge", { class: tone }, text);
-export const notice = (text, tone = "warn") => h("p.notice", { class: tone }, inert(text));
+export const notice = (text, tone = "warn") => h("p.notice", { class: tone }, escaped(text));
 export const button = (label, onclick, kind) => h("button", { type: "button", class: kind, onclick }, label);
 export const empty = (title, ...rest) =>
   h(
@@ -21,9 +21,9 @@ export const empty = (title, ...rest) =>
   );
 export const loading = (label) => h("div.state.loading", { role: "status" }, h("i"), label);
 
-/** The failed checksums of a report, whose figures are then not what the trainer saved. */
+/** A notice of a report's failed checksums. Its statistics are then not reliable. */
 export function corruption({ corrupt: [first, ...rest] }) {
-  const others = rest.length ? ` So do ${whole(rest.length)} more. The overview's Health lists them.` : "";
+  const others = rest.length ? ` So do ${integer(rest.length)} more. The overview's Health lists them.` : "";
   return first && notice(first + others, "bad");
 }
 
@@ -33,7 +33,7 @@ export function failure(error, retry) {
     "div.state.failure",
     { role: "alert" },
     h("strong", "That did not work"),
-    h("div", inert(error.message)),
+    h("div", escaped(error.message)),
     again,
   );
 }
@@ -53,14 +53,14 @@ export function load(box, signal, label, make) {
   return box;
 }
 
-/** A long list, some rows at a time. Returns the button that adds more. */
-export function inPortions(parent, items, render) {
+/** Renders a long list a few rows at a time. Returns the button that adds more. */
+export function paginated(parent, items, render) {
   let shown = 0;
   const more = button("", show, "more");
   function show() {
     parent.append(...items.slice(shown, (shown += ROWS_AT_ONCE)).map(render));
     more.hidden = shown >= items.length;
-    more.textContent = more.hidden ? "" : `Show more (${whole(items.length - shown)} left)`;
+    more.textContent = more.hidden ? "" : `Show more (${integer(items.length - shown)} left)`;
   }
   show();
   return more;
@@ -69,7 +69,7 @@ export function inPortions(parent, items, render) {
 /** Each column is [heading, cell(item), class]. */
 export function table(columns, items) {
   const body = h("tbody");
-  const more = inPortions(body, items, (item) =>
+  const more = paginated(body, items, (item) =>
     h(
       "tr",
       columns.map(([, cell, kind]) => h("td", { class: kind }, [cell(item) ?? "–"])),
@@ -82,7 +82,7 @@ export function table(columns, items) {
   return h("div.scroll", h("table", h("thead", head), body), more);
 }
 
-/** One of a few values. Each option is a value or [value, label]. */
+/** Buttons to choose one of a few values. Each option is a value or [value, label]. */
 export function segmented(label, options, chosen, onchoose) {
   const buttons = options.map((option) => {
     const [value, text] = Array.isArray(option) ? option : [option, option];
@@ -90,7 +90,7 @@ export function segmented(label, options, chosen, onchoose) {
       for (const other of buttons) other.setAttribute("aria-pressed", other === event.currentTarget);
       onchoose(value);
     };
-    return h("button", { type: "button", "aria-pressed": String(value === chosen), onclick }, inert(text));
+    return h("button", { type: "button", "aria-pressed": String(value === chosen), onclick }, escaped(text));
   });
   return h("div.segmented", { role: "group", "aria-label": label }, buttons);
 }

@@ -75,7 +75,7 @@ def downloaded(page, link):
     return load_file(download.value.path())
 
 
-def test_from_the_runs_to_the_fault(page, server):
+def test_from_the_runs_to_the_nan(page, server):
     visit(page, server)
     run = card(page, "runs/a")
     expect(run.locator(".step")).to_contain_text(["opens"] * 4 + ["incomplete"])
@@ -120,7 +120,7 @@ def test_column_pieces_stand_side_by_side(page, server):
     assert (right["x"], right["y"]) == pytest.approx((left["x"] + left["width"], left["y"]))
 
 
-def test_many_ranks_are_drawn_in_bands_and_told_apart_by_the_pointer(page, server):
+def test_many_ranks_are_drawn_in_groups_and_told_apart_by_the_pointer(page, server):
     visit(page, server, "global_step8", "parameter?name=layers.0.experts.0.w")
     expect(page.locator(".fragments text")).to_have_text([f"ranks {n} to {n + 7} · 32 values" for n in range(0, 64, 8)])
     page.locator(".fragments").hover(position={"x": 50, "y": 208 * 41.5 / 64})

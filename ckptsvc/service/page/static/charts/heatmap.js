@@ -1,12 +1,12 @@
-// A tensor's magnitudes, on the same sheet as its fragment map.
+// A tensor's magnitudes, with the same axes as its fragment map.
 
 import { h, withTip } from "../dom.js";
-import { figure, whole } from "../format.js";
+import { figure, integer } from "../format.js";
 import { corruption } from "../widgets.js";
-import { SHEET_HEIGHT } from "./fragments.js";
+import { MAP_HEIGHT } from "./fragments.js";
 import { heatChannels, heatLegend, scaleOf } from "./palette.js";
 
-const NOT_FINITE = [46, 230, 214]; // --odd in base.css
+const NOT_FINITE = [46, 230, 214]; // --not-finite in base.css
 
 export function heatMap({ cells, row_edges, column_edges, corrupt }, holders) {
   const values = cells.flat();
@@ -18,7 +18,7 @@ export function heatMap({ cells, row_edges, column_edges, corrupt }, holders) {
     height: rows,
     role: "img",
     "aria-label": label,
-    style: { height: `${SHEET_HEIGHT}px` },
+    style: { height: `${MAP_HEIGHT}px` },
   });
   const image = new ImageData(columns, rows);
   values.forEach((value, at) =>
@@ -28,8 +28,8 @@ export function heatMap({ cells, row_edges, column_edges, corrupt }, holders) {
 
   const span = (noun, edges, at) =>
     edges[at + 1] - edges[at] > 1
-      ? `${noun}s ${whole(edges[at])} to ${whole(edges[at + 1] - 1)}`
-      : `${noun} ${whole(edges[at])}`;
+      ? `${noun}s ${integer(edges[at])} to ${integer(edges[at + 1] - 1)}`
+      : `${noun} ${integer(edges[at])}`;
   withTip(canvas, (x, y) => {
     const [row, column] = [Math.floor(y * rows), Math.floor(x * columns)];
     const value = cells[row][column];
@@ -39,10 +39,10 @@ export function heatMap({ cells, row_edges, column_edges, corrupt }, holders) {
       holders.at(x, y)?.label,
     ];
   });
-  const odd = values.includes(null) && h("span", h("i.swatch", { style: { background: "var(--odd)" } }), "not finite");
+  const nonFinite = values.includes(null) && h("span", h("i.swatch", { style: { background: "var(--not-finite)" } }), "not finite");
   return [
     canvas,
-    h("div.caption", h("span", "Root mean square"), odd, heatLegend(scale)),
+    h("div.caption", h("span", "Root mean square"), nonFinite, heatLegend(scale)),
     corruption({ corrupt }),
   ];
 }

@@ -7,12 +7,12 @@ import { stateColor } from "./palette.js";
 const HEIGHT = 104;
 const AXIS = 18;
 
-/** Heights go with the root of a count, and a single value still shows: the tails are what one looks for. */
+/** A bar's height is the square root of its count, with a minimum, so that the tails are visible. */
 function bars(counts, width, height, state) {
   const tallest = Math.sqrt(Math.max(...counts));
   const step = width / counts.length;
   const gap = step > 3 ? 1 : 0;
-  const thickness = Math.min(step - gap, width / 16); // a tensor of one value is a spike, and no wall
+  const thickness = Math.min(step - gap, width / 16); // a constant tensor gets a thin bar
   const bar = (count, at) => {
     const size = Math.max(1.5, (height * Math.sqrt(count)) / tallest);
     const x = at * step + (step - thickness) / 2;
@@ -24,7 +24,7 @@ function bars(counts, width, height, state) {
 export function histogram({ start, width: binWidth, counts }, state) {
   const edge = (at) => start + at * binWidth;
   const [low, high] = [start, edge(counts.length)];
-  // Enough digits to tell the ends apart, as for a norm layer's weights, which all lie near one.
+  // Enough digits to tell the ends apart, as for a norm layer's weights, which are all close to 1.
   const digits = Math.min(7, 2 + Math.ceil(Math.log10(Math.max(-low, high) / (high - low) + 1)));
   const chart = responsive(HEIGHT, (width, height) => {
     const floor = height - AXIS;

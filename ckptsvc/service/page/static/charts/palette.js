@@ -1,10 +1,10 @@
-// Colours, and the scale from a magnitude to one.
+// Colours, and the scale that maps a magnitude to a colour.
 
 import { h } from "../dom.js";
 import { figure } from "../format.js";
 
 const HUES = [275, 185, 70, 355, 235, 145, 35, 315];
-// Steadily lighter, so that the order of magnitudes survives greyscale and colour blindness.
+// Each is lighter than the last, so that the order is visible in greyscale and with colour blindness.
 const HEAT = [
   [22, 20, 66],
   [66, 40, 130],
@@ -38,13 +38,14 @@ export function heatChannels(share) {
 export const heatColor = (share) => `rgb(${heatChannels(share).join(" ")})`;
 
 /**
- * Over the positive values but the lowest share `ignored`, and logarithmic if the highest dwarfs the usual one.
+ * A scale for the positive values, without the lowest fraction `ignored`. Logarithmic if the maximum is far above
+ * the median.
  * `share(value)` is from 0 to 1.
  */
 export function scaleOf(values, ignored = 0) {
   const positive = Float64Array.from(values.filter((value) => value > 0)).sort();
-  const [least, usual, high] = [ignored, 0.5, 1].map((at) => positive[Math.floor(at * (positive.length - 1))] ?? 0);
-  const logarithmic = high / usual > LOGARITHMIC_FROM;
+  const [least, median, high] = [ignored, 0.5, 1].map((at) => positive[Math.floor(at * (positive.length - 1))] ?? 0);
+  const logarithmic = high / median > LOGARITHMIC_FROM;
   const low = !logarithmic && (least === high || values.includes(0)) ? 0 : least;
   const measure = logarithmic ? Math.log : (value) => value;
   const span = measure(high) - measure(low) || 1;

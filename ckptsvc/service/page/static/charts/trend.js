@@ -1,7 +1,7 @@
 // One tensor's norm over the steps of its run.
 
 import { h, responsive, svg, withTip } from "../dom.js";
-import { figure, whole } from "../format.js";
+import { figure, integer } from "../format.js";
 import { scaleOf, stateColor } from "./palette.js";
 
 const HEIGHT = 150;
@@ -29,7 +29,7 @@ export function trend({ points, state }, jumps, currentStep, linkTo) {
     const ticks = points.map(({ step }) => {
       if (x(step) < free) return null;
       free = x(step) + LABEL_WIDTH;
-      return svg("text.tick", { x: x(step), y: height - 3, "text-anchor": "middle" }, whole(step));
+      return svg("text.tick", { x: x(step), y: height - 3, "text-anchor": "middle" }, integer(step));
     });
     const known = points.filter((point) => point.norm !== null);
     const line = known.map((point) => place(point).join()).join(" ");
@@ -55,10 +55,10 @@ export function trend({ points, state }, jumps, currentStep, linkTo) {
   function mark(point, [cx, cy], jump) {
     const change = jump?.factor === null ? "not finite" : jump && `${jump.figure} ×${figure(jump.factor)}`;
     const lines = [
-      `step ${whole(point.step)}`,
+      `step ${integer(point.step)}`,
       `norm ${figure(point.norm, 5)}`,
       `peak ${figure(point.peak)}${point.peak_rank === null ? "" : ` on rank ${point.peak_rank}`}`,
-      point.non_finite_count > 0 && `${whole(point.non_finite_count)} not finite`,
+      point.non_finite_count > 0 && `${integer(point.non_finite_count)} not finite`,
       change,
     ].filter(Boolean);
     const node = svg(

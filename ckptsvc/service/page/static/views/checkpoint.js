@@ -2,8 +2,8 @@
 
 import { call } from "../api.js";
 import { fill, h, keepsFocus } from "../dom.js";
-import { inert, stepLabel } from "../format.js";
-import { healthOf, runOf } from "../library.js";
+import { escaped, stepLabel } from "../format.js";
+import { healthOf, runOf } from "../registry.js";
 import { current, link } from "../route.js";
 import { empty, load, name } from "../widgets.js";
 import { compareView } from "./compare.js";
@@ -46,8 +46,8 @@ class Frame {
     this.main.scrollTop = 0;
     load(this.body, signal, "Opening the step", async () => {
       const item = await call(["checkpoints", this.id], { signal });
-      document.title = `${inert(route.query.name ?? item.name)} · ckptsvc`;
-      const run = runOf(this.id); // it lists every step, which the views need not wait for
+      document.title = `${escaped(route.query.name ?? item.name)} · ckptsvc`;
+      const run = runOf(this.id); // not awaited, because it lists every step
       const showHealth = async () => this.showHeading(item, await run.catch(() => null));
       if (!this.heading.firstChild) this.showHeading(item, null);
       showHealth();
@@ -59,7 +59,7 @@ class Frame {
   showHeading(item, run) {
     const pill = (step) => {
       const [word, tone] = healthOf(step);
-      // The address may have changed since this was drawn, and another step should open on the same view.
+      // Read the URL again, so that the other step opens in the current view.
       const target = () => link(step.id, current().view, { ...current().query, with: null });
       const refresh = (event) => event.currentTarget.setAttribute("href", target());
       const label = `${stepLabel(step)}, ${word}`;

@@ -3,12 +3,12 @@
 import { callAll } from "../api.js";
 import { heatColor, heatLegend, scaleOf } from "../charts/palette.js";
 import { fill, h, keepsFocus, withTip } from "../dom.js";
-import { counted, figure, inert, shape, stepLabel, whole } from "../format.js";
-import { loadRuns } from "../library.js";
+import { counted, escaped, figure, integer, shape, stepLabel } from "../format.js";
+import { loadRuns } from "../registry.js";
 import { link, parameterLink, remember } from "../route.js";
-import { badge, card, corruption, empty, facts, inPortions, load, name, notice, segmented, table } from "../widgets.js";
+import { badge, card, corruption, empty, facts, load, name, notice, paginated, segmented, table } from "../widgets.js";
 
-const MOST_CELLS = 32;
+const MAX_CELLS = 32;
 
 export async function compareView({ item, run: pending, query, signal }) {
   const [run, runs] = [await pending, await loadRuns()];
@@ -18,7 +18,7 @@ export async function compareView({ item, run: pending, query, signal }) {
   const state = item.states.includes(query.state) ? query.state : "weight";
   const go = (changes) => (location.hash = link(item.id, "compare", { ...query, with: other, ...changes }));
   const option = (owner) => (step) => {
-    const label = owner.id === run?.id ? stepLabel(step) : `${stepLabel(step)} of ${inert(owner.name)}`;
+    const label = owner.id === run?.id ? stepLabel(step) : `${stepLabel(step)} of ${escaped(owner.name)}`;
     return h("option", { value: step.id, selected: step.id === other }, label);
   };
   const groups = runs.filter((run) => usable(run.steps).length);
@@ -27,13 +27,13 @@ export async function compareView({ item, run: pending, query, signal }) {
     "select",
     { id: "other", onchange: (event) => go({ with: event.target.value }) },
     !other && h("option", { value: "" }, "Choose a step"),
-    groups.map((run) => h("optgroup", { label: inert(run.name) }, usable(run.steps).map(option(run)))),
+    groups.map((run) => h("optgroup", { label: escaped(run.name) }, usable(run.steps).map(option(run)))),
   );
   const states = segmented("State", ["weight", ...item.states], state, (state) => go({ state }));
   const body = h("div.stack");
   if (!other) fill(body, empty("Choose a step to compare with"));
   else {
-    if (!signal.aborted) remember({ with: other }); // so that a shared link keeps its meaning as steps come and go
+    if (!signal.aborted) remember({ with: other }); // so that a shared link still compares the same steps later
     load(body, signal, "Reading both steps", async () => {
       const diff = await callAll(["checkpoints", other, "diff", item.id], { query: { states: state }, signal });
       return report(item, diff);
@@ -55,7 +55,7 @@ function summed(rows) {
     relative: distance ? (norm ? distance / norm : null) : 0,
     largest: rows.reduce((most, row) => Math.max(most, row.max_abs ?? 0), 0),
     changed: rows.filter((row) => !row.equal).length,
-    odd: rows.reduce((sum, row) => sum + (row.non_finite_count ?? 0), 0),
+    nonFinite: rows.reduce((sum, row) => sum + (row.non_finite_count ?? 0), 0),
   };
 }
 
@@ -67,10 +67,10 @@ function report(item, diff) {
   }));
   const all = summed(diff.items);
   const most = layers.reduce((most, layer) => Math.max(most, layer.relative ?? 0), 0);
-  const top = layers.find((layer) => layer.odd) ?? (most > 0 && layers.find((layer) => layer.relative === most));
+  const top = layers.find((layer) => layer.nonFinite) ?? (most > 0 && layers.find((layer) => layer.relative === most));
   const scale = scaleOf(diff.items.map((row) => row.relative));
   const list = h("div.layers");
-  const more = inPortions(list, layers, (layer) => layerRow(item, layer, most, scale));
+  const more = paginated(list, layers, (layer) => layerRow(item, layer, most, scale));
   const head = h(
     "div.layer.head",
     ["Layer", "Its tensors", "Relative change", "", "Largest"].map((text) => h("span", text)),
@@ -85,7 +85,7 @@ function report(item, diff) {
     })),
   ];
   const tiles = [
-    ["Tensors changed", `${whole(all.changed)} of ${whole(diff.items.length)}`],
+    ["Tensors changed", `${integer(all.changed)} of ${integer(diff.items.length)}`],
     ["Relative change", figure(all.relative)],
     ["Largest difference", figure(all.largest)],
     top && ["Changed most", name(top.layer)],
@@ -111,15 +111,15 @@ function report(item, diff) {
   ];
 }
 
-/** Not finite, then from zero or of another shape, then by the relative change. */
-const gravity = (row) => (row.non_finite_count ? Number.MAX_VALUE : (row.relative ?? Number.MAX_VALUE / 2));
+/** Sorts non-finite values first, then changes from zero or of shape, then by relative change. */
+const severity = (row) => (row.non_finite_count ? Number.MAX_VALUE : (row.relative ?? Number.MAX_VALUE / 2));
 
-function layerRow(item, { layer, rows: inOrder, relative, largest, odd }, most, scale) {
-  // Of a layer with a thousand experts only a few can be drawn, and they must be the ones that changed.
-  const rows = inOrder.length > MOST_CELLS ? inOrder.toSorted((a, b) => gravity(b) - gravity(a)) : inOrder;
+function layerRow(item, { layer, rows: inOrder, relative, largest, nonFinite }, most, scale) {
+  // If a layer has too many tensors to draw, show those that changed most.
+  const rows = inOrder.length > MAX_CELLS ? inOrder.toSorted((a, b) => severity(b) - severity(a)) : inOrder;
   const cell = (row) => {
     const background = row.non_finite_count
-      ? "var(--odd)"
+      ? "var(--not-finite)"
       : row.relative
         ? heatColor(scale.share(row.relative))
         : "var(--line)";
@@ -130,7 +130,7 @@ function layerRow(item, { layer, rows: inOrder, relative, largest, odd }, most, 
   };
   const columns = [
     ["Tensor", (row) => h("a", { href: parameterLink(item.id, row.name, row.state) }, name(row.name))],
-    ["Differing", (row) => (row.differing_count === null ? "another shape" : whole(row.differing_count)), "number"],
+    ["Differing", (row) => (row.differing_count === null ? "another shape" : integer(row.differing_count)), "number"],
     ["Largest", (row) => figure(row.max_abs), "number"],
     ["Relative", (row) => figure(row.relative), "number"],
     ["Cosine", (row) => row.cosine?.toFixed(6), "number"],
@@ -138,9 +138,9 @@ function layerRow(item, { layer, rows: inOrder, relative, largest, odd }, most, 
   const summary = h(
     "summary.layer",
     name(layer),
-    h("span.cells", rows.slice(0, MOST_CELLS).map(cell), rows.length > MOST_CELLS && "…"),
+    h("span.cells", rows.slice(0, MAX_CELLS).map(cell), rows.length > MAX_CELLS && "…"),
     h("span.meter", h("i", { style: { width: `${most ? (100 * (relative ?? most)) / most : 0}%` } })),
-    h("span.number", odd ? badge("not finite", "bad") : relative === null ? "from zero" : figure(relative)),
+    h("span.number", nonFinite ? badge("not finite", "bad") : relative === null ? "from zero" : figure(relative)),
     h("span.number", figure(largest)),
   );
   const details = h("details", summary);

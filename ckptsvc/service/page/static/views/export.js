@@ -1,4 +1,4 @@
-// Taking a step away: downloads that are assembled on the fly, or a conversion job on the server.
+// Exporting a step: downloads that are assembled on the fly, or a conversion job on the server.
 
 import { call, callAll, url } from "../api.js";
 import { fill, h } from "../dom.js";

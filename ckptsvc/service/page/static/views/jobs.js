@@ -24,7 +24,7 @@ export function jobsView(signal) {
       const { items: jobs, next_page_token } = await call(["jobs"], { query: { page_size: JOBS }, signal });
       for (const job of jobs) cards.set(job.id, (cards.get(job.id) ?? new JobCard(job)).update(job));
       const nodes = jobs.map((job) => cards.get(job.id).node);
-      // Left alone where it can be, so that a button keeps the focus.
+      // Update it only if needed, so that a button keeps the focus.
       if (nodes.length !== list.children.length || nodes.some((node, at) => node !== list.children[at]))
         fill(list, nodes);
       const none = empty("No jobs yet", "Open a step and choose Download and convert to start one.");

@@ -7,7 +7,7 @@ export class Outline {
   root = group("", "");
   leaves = [];
 
-  /** Takes the rows that it has not seen yet. */
+  /** Adds the rows that it has not seen yet. */
   extend(rows) {
     for (const row of rows.slice(this.leaves.length)) {
       const parts = row.name.split(".");
@@ -26,7 +26,7 @@ export class Outline {
     }
   }
 
-  /** The lines that show while the groups in `open` are open. A chain of only children takes one line. */
+  /** The visible lines when the groups in `open` are expanded. Modules with a single child share a line. */
   lines(open) {
     const lines = [];
     const visit = (parent, depth) => {
@@ -41,7 +41,7 @@ export class Outline {
     return lines;
   }
 
-  /** The parameters whose names hold every word of the text. */
+  /** The parameters whose names contain every word of the text. */
   matches(text) {
     const words = text.toLowerCase().split(/[\s*]+/);
     const found = this.leaves.filter((leaf) => words.every((word) => leaf.lower.includes(word)));

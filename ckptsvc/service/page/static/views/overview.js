@@ -3,12 +3,12 @@
 import { call } from "../api.js";
 import { sparkHistogram } from "../charts/histogram.js";
 import { h } from "../dom.js";
-import { bytes, compact, counted, figure, inert, whole } from "../format.js";
-import { verifications } from "../library.js";
+import { bytes, compact, counted, escaped, figure, integer } from "../format.js";
+import { verifications } from "../registry.js";
 import { parameterLink, remember } from "../route.js";
-import { badge, button, card, corruption, empty, facts, inPortions, load, name, notice, segmented, table } from "../widgets.js";
+import { badge, button, card, corruption, empty, facts, load, name, notice, paginated, segmented, table } from "../widgets.js";
 
-const READ_UNASKED = { bytes: 200e6, tensors: 5000 };
+const READ_AUTOMATICALLY = { bytes: 200e6, tensors: 5000 };
 const OUTLIERS = 12;
 const ORDERS = [
   ["outlier", "Outlier"],
@@ -59,12 +59,12 @@ function settings(item) {
   );
 }
 
-/** Small steps are read at once. For a large one, the reader decides. */
+/** Small steps are read immediately. For large ones, a button is shown. */
 function onRequest(body, signal, steps, offer, label, make) {
   const total = (key) => steps.reduce((sum, step) => sum + (step[key] ?? 0), 0);
   const size = total("size");
   const start = () => load(body, signal, label, make);
-  if (size <= READ_UNASKED.bytes && total("tensor_count") <= READ_UNASKED.tensors) return start();
+  if (size <= READ_AUTOMATICALLY.bytes && total("tensor_count") <= READ_AUTOMATICALLY.tensors) return start();
   body.replaceChildren(
     h("div.offer", h("p.muted", `${offer[0]} This reads ${bytes(size)}.`), button(offer[1], start, "primary")),
   );
@@ -83,33 +83,33 @@ function health({ item, signal, showHealth }) {
   const known = verifications.get(item.id);
   const label = "Checking every checksum and value";
   if (known) body.append(findings(item, known));
-  else onRequest(body, signal, [item], ["Only the metadata has been judged.", "Verify"], label, verify);
+  else onRequest(body, signal, [item], ["Only the metadata has been checked.", "Verify"], label, verify);
   return card("Health", body, known && button("Verify again", () => load(body, signal, label, verify)));
 }
 
 function findings(item, result) {
   const located = result.findings.filter((finding) => finding.first_position);
-  const told = new Map(result.findings.filter((finding) => !finding.first_position).map((f) => [f.message, f]));
-  const faults = result.findings.filter((finding) => finding.severity === "fault").length;
+  const others = new Map(result.findings.filter((finding) => !finding.first_position).map((f) => [f.message, f]));
+  const errors = result.findings.filter((finding) => finding.severity === "fault").length;
   const tone = (finding) => (finding.severity === "fault" ? "bad" : "warn");
-  const bare = result.unchecked_bytes ? ` ${bytes(result.unchecked_bytes)} of it has no checksum.` : "";
+  const unchecked = result.unchecked_bytes ? ` ${bytes(result.unchecked_bytes)} of it has no checksum.` : "";
   const read = `${counted(result.tensor_count, "tensor")}, ${bytes(result.checked_bytes + result.unchecked_bytes)}`;
   const columns = [
     ["Finding", (finding) => badge(CODES[finding.code] ?? finding.code, tone(finding))],
     ["Parameter", (finding) => parameterCell(() => item.id)({ name: finding.parameter, state: finding.state })],
     ["State", (finding) => name(finding.state)],
-    ["Count", (finding) => whole(finding.count), "number"],
+    ["Count", (finding) => integer(finding.count), "number"],
     ["First at", (finding) => `[${finding.first_position.join(", ")}]`, "number"],
     ["Rank", (finding) => finding.rank, "number"],
     ["File", (finding) => finding.file && name(finding.file)],
   ];
   const sentences = h("div.stack");
-  const more = inPortions(sentences, [...told.values()], (finding) => notice(finding.message, tone(finding)));
+  const more = paginated(sentences, [...others.values()], (finding) => notice(finding.message, tone(finding)));
   return h(
     "div.stack",
-    result.verdict === "intact" && notice(`Intact. No fault in ${read}.${bare}`, "good"),
-    faults > 0 &&
-      notice(`${item.health === "ok" ? "Not intact" : "This step does not open"}: ${counted(faults, "fault")}.`, "bad"),
+    result.verdict === "intact" && notice(`Intact. No errors in ${read}.${unchecked}`, "good"),
+    errors > 0 &&
+      notice(`${item.health === "ok" ? "Not intact" : "This step does not open"}: ${counted(errors, "error")}.`, "bad"),
     located.length > 0 && table(columns, located),
     sentences,
     more,
@@ -119,8 +119,8 @@ function findings(item, result) {
 function outliers({ item, query, signal }) {
   let sort = ORDERS.some(([order]) => order === query.sort) ? query.sort : "outlier";
   const score = (row) => {
-    const odd = row.nan_count + row.inf_count;
-    if (odd) return badge(`${whole(odd)} not finite`, "bad");
+    const nonFinite = row.nan_count + row.inf_count;
+    if (nonFinite) return badge(`${integer(nonFinite)} not finite`, "bad");
     return row.outlier === null ? null : badge(`${figure(+row.outlier.toFixed(1))} σ`, row.outlier >= 5 && "warn");
   };
   const columns = [
@@ -132,7 +132,7 @@ function outliers({ item, query, signal }) {
     ["Norm", (row) => figure(row.norm), "number"],
     ["Zeros", (row) => (row.zero_share === null ? null : `${figure(100 * row.zero_share)}%`), "number"],
     ["Update", (row) => figure(row.update_ratio), "number"],
-    ["Peak over peers", score, "number"],
+    ["Outlier score", score, "number"],
   ];
   const list = async () => {
     const stats = await call(["checkpoints", item.id, "stats"], { query: { sort, page_size: OUTLIERS }, signal });
@@ -148,7 +148,7 @@ function outliers({ item, query, signal }) {
     body,
     signal,
     [item],
-    ["Rank every tensor against its like in the other layers.", "Find outliers"],
+    ["Compare every tensor with the same tensor in the other layers.", "Find outliers"],
     label,
     list,
   );
@@ -165,10 +165,10 @@ function jumps({ item, run: pending, signal }) {
     const factor = (jump) =>
       jump.factor === null ? badge("not finite", "bad") : badge(`${figure(jump.factor)}×`, "warn");
     const columns = [
-      ["Steps", (jump) => `${whole(jump.from_step)} → ${whole(jump.step)}`],
+      ["Steps", (jump) => `${integer(jump.from_step)} → ${integer(jump.step)}`],
       ["Tensor", parameterCell(idOf)],
       ["State", (jump) => name(jump.state)],
-      ["Figure", (jump) => inert(jump.figure.replace("_", "-"))],
+      ["Statistic", (jump) => escaped(jump.figure.replace("_", "-"))],
       ["Before", (jump) => figure(jump.before), "number"],
       ["After", (jump) => figure(jump.after), "number"],
       ["On rank", (jump) => jump.peak_rank, "number"],
@@ -183,12 +183,12 @@ function jumps({ item, run: pending, signal }) {
       "Reading every step",
       async () => {
         const series = await call(["runs", run.id, "stats"], { query: { page_size: 1 }, signal });
-        const calm = notice(`No tensor jumps over ${counted(series.steps.length, "step")}.`, "good");
+        const noJumps = notice(`No tensor jumps over ${counted(series.steps.length, "step")}.`, "good");
         const skipped = series.skipped.map((step) => notice(`Skipped: ${step.message}`));
-        return [corruption(series), series.jumps.length ? table(columns, series.jumps) : calm, skipped];
+        return [corruption(series), series.jumps.length ? table(columns, series.jumps) : noJumps, skipped];
       },
     );
   };
-  pending.then(offer, () => {}); // the heading goes without its steps too
+  pending.then(offer, () => {}); // without the run, the section stays hidden
   return section;
 }

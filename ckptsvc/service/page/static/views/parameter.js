@@ -1,13 +1,13 @@
-// One parameter: where it lies, what it holds, and how it got there.
+// One parameter: where it is stored, its statistics, and its norm over the run.
 
 import { call, url } from "../api.js";
-import { fragmentMap, Holders } from "../charts/fragments.js";
+import { fragmentMap, TensorFiles } from "../charts/fragments.js";
 import { heatMap } from "../charts/heatmap.js";
 import { histogram } from "../charts/histogram.js";
 import { stateColor } from "../charts/palette.js";
 import { trend } from "../charts/trend.js";
 import { fill, h } from "../dom.js";
-import { figure, inert, percent, shape, whole } from "../format.js";
+import { escaped, figure, integer, percent, shape } from "../format.js";
 import { parameterLink, remember } from "../route.js";
 import { badge, card, corruption, empty, facts, load, name, segmented, table } from "../widgets.js";
 
@@ -22,7 +22,7 @@ export async function parameterView({ item, run, query, signal }) {
   const show = (state) => {
     showing.abort();
     const until = AbortSignal.any([signal, (showing = new AbortController()).signal]);
-    const holders = new Holders(detail.fragments[state], detail.shape);
+    const holders = new TensorFiles(detail.fragments[state], detail.shape);
     const heat = load(h("div.fit"), until, "Reading the tensor", async () => {
       const grid = await call([...path, "heatmap"], { query: { state }, signal: until });
       return grid.cells.length ? heatMap(grid, holders) : empty("This tensor has no elements");
@@ -75,7 +75,7 @@ function title(item, detail) {
 }
 
 function stateCard(row) {
-  const odd = [
+  const nonFinite = [
     [row.nan_count, "NaN"],
     [row.inf_count, "infinite"],
   ].filter(([count]) => count);
@@ -91,7 +91,7 @@ function stateCard(row) {
   return card(
     heading,
     [row.histogram ? histogram(row.histogram, row.state) : empty("No finite values"), figures],
-    odd.map(([count, what]) => badge(`${whole(count)} ${what}`, "bad")),
+    nonFinite.map(([count, what]) => badge(`${integer(count)} ${what}`, "bad")),
     row.update_ratio !== null &&
       h(
         "span.badge",
@@ -112,7 +112,7 @@ function normOverSteps(series, run, item, parameter, state) {
   if (!track) return empty("There is only this step", "With a second numbered step, the norm's course appears here.");
   const linkTo = (number) =>
     parameterLink((run.steps.find((step) => step.step === number) ?? item).id, parameter, state);
-  const skipped = series.skipped.map((step) => (step.step === null ? inert(step.path) : `step ${whole(step.step)}`));
+  const skipped = series.skipped.map((step) => (step.step === null ? escaped(step.path) : `step ${integer(step.step)}`));
   return [
     trend(track, series.jumps.filter(ours), item.step, linkTo),
     skipped.length > 0 && h("p.caption", `Not read: ${skipped.join(", ")}.`),
@@ -123,10 +123,10 @@ function fragmentTable(fragments) {
   const box = (row) => `[${row.corner.map((at, axis) => `${at}:${at + row.shape[axis]}`).join(", ")}]`;
   return table(
     [
-      ["Elements", (row) => `${whole(row.start)} to ${whole(row.stop)}${row.corner ? ` of ${box(row)}` : ""}`],
+      ["Elements", (row) => `${integer(row.start)} to ${integer(row.stop)}${row.corner ? ` of ${box(row)}` : ""}`],
       ["Rank", (row) => row.rank, "number"],
       ["File", (row) => name(row.file)],
-      ["At byte", (row) => whole(row.offset), "number"],
+      ["At byte", (row) => integer(row.offset), "number"],
       ["Stored as", (row) => row.dtype + (row.strides ? `, strides [${row.strides.join(", ")}]` : "")],
     ],
     fragments,

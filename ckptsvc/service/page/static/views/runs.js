@@ -2,16 +2,16 @@
 
 import { call } from "../api.js";
 import { fill, h } from "../dom.js";
-import { bytes, compact, counted, inert, stepLabel, whole } from "../format.js";
-import { healthOf, loadRuns, verifications } from "../library.js";
+import { bytes, compact, counted, escaped, integer, stepLabel } from "../format.js";
+import { healthOf, loadRuns, verifications } from "../registry.js";
 import { link } from "../route.js";
-import { button, empty, inPortions, load, loading, name, notice } from "../widgets.js";
+import { button, empty, load, loading, name, notice, paginated } from "../widgets.js";
 
 export function runsView(signal) {
   document.title = "Runs · ckptsvc";
   const list = async () => {
     const onProgress = (done, total) =>
-      done < total && fill(body, loading(`Opened ${whole(done)} of ${counted(total, "step")}`));
+      done < total && fill(body, loading(`Opened ${integer(done)} of ${counted(total, "step")}`));
     const runs = await loadRuns({ fresh: true, onProgress });
     if (!runs.length) {
       const cure = "Steps appear here as soon as a trainer saves them under a folder that this server was given.";
@@ -25,7 +25,7 @@ export function runsView(signal) {
     const show = (text) => {
       const found = runs.filter((run) => run.name.toLowerCase().includes(text.trim().toLowerCase()));
       const stack = h("div.stack");
-      const more = inPortions(stack, found, (run) => runCard(run, signal));
+      const more = paginated(stack, found, (run) => runCard(run, signal));
       fill(cards, found.length ? [stack, more] : empty("No run has that in its name"));
     };
     show("");
@@ -85,7 +85,7 @@ function stepTile(step) {
   const [word, tone] = healthOf(step);
   return h(
     "a.step",
-    { href: link(step.id), class: tone, title: inert(step.problem?.detail ?? step.name) },
+    { href: link(step.id), class: tone, title: escaped(step.problem?.detail ?? step.name) },
     h("strong", stepLabel(step)),
     h("span", h("i.dot"), word, step.size !== null && h("span.muted", ` · ${bytes(step.size)}`)),
   );

@@ -1,8 +1,8 @@
-// The searchable parameter tree. Only the lines in sight are elements, so its size does not matter.
+// The searchable parameter tree. Only the visible lines are in the DOM, so it handles any number of parameters.
 
 import { callAll } from "../api.js";
 import { fill, h } from "../dom.js";
-import { compact, counted, inert, shape, whole } from "../format.js";
+import { compact, counted, escaped, integer, shape } from "../format.js";
 import { parameterLink, remember } from "../route.js";
 import { empty, failure, loading } from "../widgets.js";
 import { ancestors, Outline } from "./outline.js";
@@ -59,7 +59,7 @@ export class ParameterTree {
     try {
       await callAll(["checkpoints", this.id, "parameters"], { signal: this.closing.signal, onPage });
     } catch (error) {
-      const unopened = error.status === 409 || error.status === 404; // the view beside us says why
+      const unopened = error.status === 409 || error.status === 404; // the main view shows the error
       fill(this.message, unopened ? empty("No parameters to list") : failure(error, () => this.fetch()));
     }
   }
@@ -72,7 +72,7 @@ export class ParameterTree {
     }
   }
 
-  /** Shows what the address says. */
+  /** Shows the parameter that the URL names. */
   follow(name, text) {
     this.search.value = text;
     this.selected = this.sought = name;
@@ -88,7 +88,7 @@ export class ParameterTree {
     this.sheet.style.height = `${this.lines.length * LINE_HEIGHT}px`;
     this.list.classList.toggle("flat", Boolean(text));
     fill(this.message, !this.lines.length && !this.more && empty(text ? "No name matches" : "No parameters"));
-    const of = text ? `${whole(this.lines.length)} of ` : "";
+    const of = text ? `${integer(this.lines.length)} of ` : "";
     this.count.textContent = `${of}${counted(total, "tensor")}${this.more ? " so far…" : ""}`;
     const at = this.sought ? this.lines.findIndex(({ node }) => node.row?.name === this.sought) : -1;
     if (at < 0) return this.draw();
@@ -99,7 +99,7 @@ export class ParameterTree {
   draw() {
     const first = Math.max(0, Math.floor(this.list.scrollTop / LINE_HEIGHT) - SPARE_LINES);
     const count = Math.ceil(this.list.clientHeight / LINE_HEIGHT) + 2 * SPARE_LINES;
-    // A line that is the same stays the same element, or a click could begin on one and end on another.
+    // Reuse the element of an unchanged line. Otherwise a click could begin on one element and end on another.
     const drawn = new Map([...this.sheet.children].map((element) => [element.key, element]));
     this.lines.slice(first, first + count).forEach((line, offset) => {
       const { node, label } = line;
@@ -119,7 +119,7 @@ export class ParameterTree {
       id: `line-${at}`,
       role: "treeitem",
       tabindex: node.row && -1,
-      title: inert(node.path),
+      title: escaped(node.path),
       href: node.row && parameterLink(this.id, node.path),
       "aria-level": depth + 1,
       "aria-expanded": node.children && String(this.open.has(node.path)),
@@ -134,7 +134,7 @@ export class ParameterTree {
     return h(
       node.row ? "a.line" : "div.line",
       properties,
-      h("span.label", h("bdi", inert(label))),
+      h("span.label", h("bdi", escaped(label))),
       h("span.size", size),
     );
   }

@@ -1,4 +1,4 @@
-"""Taking jobs in and handing their results out, within the served roots and the output root."""
+"""Accepting jobs and serving their results. Paths are confined to the served roots and the output root."""
 
 from __future__ import annotations
 
@@ -23,36 +23,38 @@ from ..patterns import matching
 from ..planned import PlannedFile
 from ..storage import Store, urls
 from ..wording import some
-from .downloads import Offer
-from .job_schemas import MOST_ITEMS, JobRequest
+from .downloads import Download
 from .problems import QueueFull
 from .registry import Entry, Registry
+from .schemas import MAX_ITEMS, JobRequest
 from .settings import Settings
 
-_NICENESS = 10  # requests come first
-_MOST_SERVERS_ON_THE_SAME_ROOTS = 16
+_NICENESS = 10  # workers run at a lower CPU priority than requests
+_MAX_SERVERS_ON_THE_SAME_ROOTS = 16
 
 
-class NoDesk(NamedTuple):
+class JobsUnavailable(NamedTuple):
     reason: str
 
 
-def open_desk(settings: Settings, registry: Registry, on_end: Callable[[Item], None]) -> JobDesk | NoDesk:
-    """Reads need no data folder, so a default one that is unusable stops only a server that was set up for jobs."""
+def open_job_service(
+    settings: Settings, registry: Registry, on_end: Callable[[Item], None]
+) -> JobService | JobsUnavailable:
+    """If the default data folder is unusable, the server runs without jobs, unless a job setting was given."""
     try:
-        return JobDesk(settings, registry, on_end)
+        return JobService(settings, registry, on_end)
     except CkptsvcError as error:
         set_up_for_jobs = settings.data_dir or settings.output_root or settings.scheduler
         if set_up_for_jobs or error.code not in ("data_dir_unusable", OutputError.code):
             raise
-        return NoDesk(f"This server takes no jobs. {error}")
+        return JobsUnavailable(f"This server takes no jobs. {error}")
 
 
-class JobDesk:
+class JobService:
     def __init__(self, settings: Settings, registry: Registry, on_end: Callable[[Item], None]) -> None:
         self._registry = registry
-        self._most_jobs = settings.max_jobs
-        self._admitting = threading.Lock()
+        self._max_jobs = settings.max_jobs
+        self._submit_lock = threading.Lock()
         conditions = Conditions("http", registry.store.roots, settings.scheduler, niceness=_NICENESS)
         self.database = _open_database(settings.data_dir, registry.store)
         self.outputs = OutputRoot(output_path(settings.output_root or os.path.join(self.database.folder, "outputs")))
@@ -70,7 +72,7 @@ class JobDesk:
         if "\\u0000" in text or text.encode(errors="replace").decode() != text:
             raise UsageError("The request holds a NUL or text that is not Unicode. Remove it.")
         idempotency = None if key is None else Idempotency(key, hashlib.sha256(text.encode()).hexdigest())
-        with self._admitting:
+        with self._submit_lock:
             if idempotency and (earlier := self.database.with_key(idempotency.key)):
                 if earlier[1] != idempotency.digest:
                     raise UsageError(
@@ -78,8 +80,8 @@ class JobDesk:
                         "idempotency_key_reused",
                     )
                 return earlier[0]
-            if len(self.database.unfinished()) >= self._most_jobs:
-                raise QueueFull(f"{self._most_jobs:,} jobs are unfinished, which is the limit. Try again later.")
+            if len(self.database.unfinished()) >= self._max_jobs:
+                raise QueueFull(f"{self._max_jobs:,} jobs are unfinished, which is the limit. Try again later.")
             options, entries = self._options(request), self._entries(request)
             id = uuid.uuid4().hex
             folder = os.path.join(self.outputs.path, id)
@@ -94,9 +96,9 @@ class JobDesk:
         self.outputs.remove(job)
         self.database.remove(id)
 
-    def result_file(self, id: str, checkpoint: str, name: str) -> Offer:
+    def result_file(self, id: str, checkpoint: str, name: str) -> Download:
         if (item := self.database.item(id, checkpoint)) is None:
-            self.runner.job(id)  # that there is no such job would be the better thing to say
+            self.runner.job(id)  # raises a more precise error if the job does not exist
             raise NotFound(f"The job has no item for the checkpoint {checkpoint!r}.", "checkpoint_not_found")
         if name not in item.result.files:
             choices = f"Choose from: {some(item.result.files)}." if item.result.files else f"It is {item.state}."
@@ -107,7 +109,7 @@ class JobDesk:
             raise NotFound(f"{name} is no longer in {item.output}. Submit the job again.", "file_not_found") from None
         if file.size != item.result.files[name]:
             raise DamagedCheckpoint(f"{file} has changed since the job wrote it. Submit it again.", "output_changed")
-        return Offer(self.outputs.store, PlannedFile.copy(name, file))
+        return Download(self.outputs.store, PlannedFile.copy(name, file))
 
     def _options(self, request: JobRequest) -> ExportOptions:
         options, store = ExportOptions(**request.options.model_dump()), self._registry.store
@@ -121,7 +123,7 @@ class JobDesk:
 
     def _entries(self, request: JobRequest) -> list[Entry]:
         if request.pattern is not None or not all(map(self._registry.knows, request.checkpoints)):
-            self._registry.scan()  # a listing may lag, but a job must not pass over the step that was just saved
+            self._registry.scan()  # the cached listing may lack the step that was just saved
         entries = {id: self._registry.entry(id) for id in request.checkpoints}
         if (pattern := request.pattern) is not None:
             known = self._registry.last_entries()
@@ -131,8 +133,8 @@ class JobDesk:
                 names = some((entry.name for entry in known), 3) or "none"
                 raise UsageError(f"The pattern {pattern!r} matches no whole name. The names here are like: {names}.")
             entries |= matches
-        if not 0 < len(entries) <= MOST_ITEMS:
-            raise UsageError(f"A job takes 1 to {MOST_ITEMS:,} checkpoints, as `checkpoints` or by `pattern`.")
+        if not 0 < len(entries) <= MAX_ITEMS:
+            raise UsageError(f"A job takes 1 to {MAX_ITEMS:,} checkpoints, as `checkpoints` or by `pattern`.")
         return list(entries.values())
 
 
@@ -142,7 +144,7 @@ def _open_database(folder: str | None, store: Store) -> Database:
             raise UsageError("--data-dir must be on a disk. To send outputs to a bucket, use --output-root.")
         return Database(output_path(folder))
     default = default_folder("serve", store.roots or ())
-    for number in range(1, _MOST_SERVERS_ON_THE_SAME_ROOTS):
+    for number in range(1, _MAX_SERVERS_ON_THE_SAME_ROOTS):
         try:
             return Database(default if number == 1 else f"{default}-{number}")
         except CkptsvcError as error:

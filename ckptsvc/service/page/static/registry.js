@@ -16,7 +16,7 @@ const FRESH_MILLISECONDS = 10_000;
 export const verifications = new Map();
 let listed = { at: -Infinity };
 
-/** Each step is opened to judge it, which takes a while the first time. `onProgress` is told how many are done. */
+/** The server opens each step for its health, which is slow the first time. `onProgress` gets the count so far. */
 export function loadRuns({ fresh = false, onProgress } = {}) {
   if (fresh || performance.now() - listed.at > FRESH_MILLISECONDS) {
     const request = (listed = { at: Infinity, runs: fetchRuns(onProgress) });
@@ -45,7 +45,7 @@ export async function runOf(id) {
   return find(await loadRuns()) ?? find(await loadRuns({ fresh: true }));
 }
 
-/** [word, tone]. Until a step is verified, only its metadata and file sizes have been judged. */
+/** [word, tone]. Until a step is verified, only its metadata and file sizes have been checked. */
 export function healthOf(item) {
   const verdict = item.health === "ok" ? verifications.get(item.id)?.verdict : null;
   return HEALTH[verdict ?? item.health] ?? [verdict ?? item.health, "warn"];

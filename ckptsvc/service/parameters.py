@@ -1,10 +1,11 @@
-"""The export options as query parameters and as a job's fields, built from their declarations."""
+"""Types for path and query parameters. Those of the export options are built from their declarations."""
 
 from inspect import Parameter, Signature
 from typing import TYPE_CHECKING, Annotated, Any, Literal, get_type_hints
+from urllib.parse import unquote
 
-from fastapi import Depends, Query
-from pydantic import BaseModel, ConfigDict, Field, create_model
+from fastapi import Depends, Path, Query
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, create_model
 
 from ..options import OPTIONS, QUERY_OPTIONS, ExportOptions
 
@@ -32,6 +33,8 @@ def _from_query(**values: Any) -> ExportOptions:
 _from_query.__signature__ = Signature(list(map(_query_parameter, QUERY_OPTIONS)))  # type: ignore[attr-defined]
 
 ExportQuery = Annotated[ExportOptions, Depends(_from_query)]
+# Routes match on the raw path, so that an encoded slash stays inside its segment. Each segment is decoded here, once.
+Segment = Annotated[str, Path(), AfterValidator(lambda raw: unquote(raw))]
 Key = Annotated[str | None, Query(description=_description("key"))]
 
 

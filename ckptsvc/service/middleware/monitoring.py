@@ -1,4 +1,4 @@
-"""Prometheus metrics and the request log. Neither holds a header or a query, where a token could be."""
+"""Prometheus metrics and the request log. Neither records headers or queries, which could contain a token."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from fastapi import APIRouter, Response
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ..jobs.model import Item
+from ...jobs.model import Item
 from .routing import METHODS
 
 _MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -19,17 +19,17 @@ logger = logging.getLogger("ckptsvc")
 
 class Monitor:
     def __init__(self) -> None:
-        own = self._registry = CollectorRegistry()
-        ProcessCollector(registry=own)
+        registry = self._registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
         route = ("method", "route")
-        self._requests = Counter("ckptsvc_http_requests", "Requests answered.", (*route, "status"), registry=own)
-        self._seconds = Histogram("ckptsvc_http_request_seconds", "Time to the last byte.", route, registry=own)
-        self._sent = Counter("ckptsvc_http_sent_bytes", "Bytes of response bodies.", registry=own)
-        self._aborted = Counter("ckptsvc_http_aborted_responses", "Responses that ended early.", registry=own)
-        self._items = Counter("ckptsvc_job_items", "Items that a worker finished.", ("state",), registry=own)
-        self._written = Counter("ckptsvc_job_written_bytes", "Bytes of finished exports.", registry=own)
+        self._requests = Counter("ckptsvc_http_requests", "Requests answered.", (*route, "status"), registry=registry)
+        self._seconds = Histogram("ckptsvc_http_request_seconds", "Time to the last byte.", route, registry=registry)
+        self._sent = Counter("ckptsvc_http_sent_bytes", "Bytes of response bodies.", registry=registry)
+        self._aborted = Counter("ckptsvc_http_aborted_responses", "Responses that ended early.", registry=registry)
+        self._items = Counter("ckptsvc_job_items", "Items that a worker finished.", ("state",), registry=registry)
+        self._written = Counter("ckptsvc_job_written_bytes", "Bytes of finished exports.", registry=registry)
         self._success = Gauge(
-            "ckptsvc_job_last_success_timestamp_seconds", "When an item last succeeded.", registry=own
+            "ckptsvc_job_last_success_timestamp_seconds", "When an item last succeeded.", registry=registry
         )
         for state in ("succeeded", "failed"):
             self._items.labels(state)
@@ -59,30 +59,30 @@ class Monitor:
             if scope["type"] != "http":
                 return await app(scope, receive, send)
             method = scope["method"] if scope["method"] in METHODS else "other"
-            began, status, size, whole = time.perf_counter(), 500, 0, False
+            began, status, size, completed = time.perf_counter(), 500, 0, False
 
             async def counting(message: Message) -> None:
-                nonlocal status, size, whole
+                nonlocal status, size, completed
                 if message["type"] == "http.response.start":
                     status = message["status"]
                 elif method != "HEAD":
                     size += len(body := message.get("body", b""))
                     self._sent.inc(len(body))
-                whole = message["type"] == "http.response.body" and not message.get("more_body")
+                completed = message["type"] == "http.response.body" and not message.get("more_body")
                 await send(message)
 
             try:
                 await app(scope, receive, counting)
             finally:
-                self._record(scope, method, status, size, whole or status == 500, time.perf_counter() - began)
+                self._record(scope, method, status, size, completed or status == 500, time.perf_counter() - began)
 
         return observed
 
-    def _record(self, scope: Scope, method: str, status: int, size: int, whole: bool, seconds: float) -> None:
-        route = getattr(scope.get("route"), "path", "none")  # the template, so that labels stay few
+    def _record(self, scope: Scope, method: str, status: int, size: int, completed: bool, seconds: float) -> None:
+        route = getattr(scope.get("route"), "path", "none")  # the path template, to limit the label values
         self._requests.labels(method, route, status).inc()
         self._seconds.labels(method, route).observe(seconds)
-        self._aborted.inc(not whole)
+        self._aborted.inc(not completed)
         client = (scope.get("client") or ["-"])[0]
-        ending = "" if whole else " aborted"
+        ending = "" if completed else " aborted"
         logger.info("%s %s %a %d %dB %.1fms%s", client, method, scope["path"], status, size, seconds * 1000, ending)

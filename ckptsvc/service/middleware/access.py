@@ -1,7 +1,7 @@
-"""Who may ask what.
+"""Authentication and protection against cross-site requests.
 
-With tokens, every request needs one. Without, reaching the port is enough, so a page of another site must not be able
-to ask through its visitor's browser: not directly (Origin), and not by pointing its own name at this machine (Host).
+If the server has tokens, every request needs one. If it has none, anyone who can reach the port has access. Then the
+Origin header is checked against cross-site requests from a browser, and the Host header against DNS rebinding.
 """
 
 import hashlib
@@ -17,8 +17,8 @@ from fastapi import APIRouter, FastAPI, Request, Response
 from pydantic import BaseModel, Field
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from .problems import RESPONSES, problem
-from .settings import Settings
+from ..problems import RESPONSES, problem
+from ..settings import Settings
 
 Access = Literal["read", "write"]
 _OPEN_PATHS = ("/", "/healthz", "/favicon.ico", "/openapi.json")
@@ -31,7 +31,7 @@ class Session(BaseModel):
     tokens: bool = Field(description="Whether the server asks for a token at all.")
 
 
-class Gate:
+class AccessControl:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._tokens: list[tuple[bytes, Access]] = []
@@ -54,7 +54,7 @@ class Gate:
 
         @router.get("")
         async def get_session(request: Request, response: Response) -> Session:
-            """What the caller may do. For a token, also sets a cookie that lets a browser's links read for 12 hours."""
+            """What the caller may do. With a token, it also sets a 12-hour read-only cookie for download links."""
             if self._token_access(request):
                 value = self._signed(str(int(time.time()) + _SESSION_SECONDS))
                 secure = request.url.scheme == "https"
@@ -70,7 +70,7 @@ class Gate:
         return router
 
     def describe(self, app: FastAPI) -> None:
-        """Tell the OpenAPI document of the tokens."""
+        """Add the bearer token scheme to the OpenAPI document."""
         generate = app.openapi
 
         def openapi() -> dict[str, Any]:
@@ -83,7 +83,7 @@ class Gate:
 
     def _refusal(self, request: Request) -> Response | None:
         if not self._settings.has_tokens:
-            return self._foreign(request)
+            return self._cross_site_refusal(request)
         path, reads = request.scope["path"], request.method in ("GET", "HEAD")
         if reads and (path in _OPEN_PATHS or path.startswith("/static/")):
             return None
@@ -105,11 +105,11 @@ class Gate:
             return self._token_access(request)
         cookie = request.cookies.get(_cookie_name(request), "")
         expiry = cookie.partition(".")[0]
-        is_ours = hmac.compare_digest(_digest(cookie), _digest(self._signed(expiry)))
-        return "read" if is_ours and int(expiry) > time.time() else None
+        is_signed = hmac.compare_digest(_digest(cookie), _digest(self._signed(expiry)))
+        return "read" if is_signed and int(expiry) > time.time() else None
 
     def _token_access(self, request: Request) -> Access | None:
-        """Digests have one length, and all are compared, so the time tells nothing of any token."""
+        """Compares hashes, and with every token, so that the time taken reveals nothing about a token."""
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
         given = _digest(token.strip())
         matches = [access for known, access in self._tokens if hmac.compare_digest(known, given)]
@@ -118,20 +118,20 @@ class Gate:
     def _signed(self, text: str) -> str:
         return f"{text}.{hmac.new(self._session_key, _digest(text), 'sha256').hexdigest()}"
 
-    def _foreign(self, request: Request) -> Response | None:
+    def _cross_site_refusal(self, request: Request) -> Response | None:
         host, origin = request.headers.get("host", "localhost"), request.headers.get("origin")
-        cure = "Start the server with --token, or name the host with --allowed-host."
-        if not self._is_ours(_host_of(host)):
-            return problem(request, 403, "foreign_host", f"This server does not answer to the host {host!r}. {cure}")
+        advice = "Start the server with --token, or name the host with --allowed-host."
+        if not self._is_own_host(_host_of(host)):
+            return problem(request, 403, "foreign_host", f"This server does not answer to the host {host!r}. {advice}")
         site = (origin or "").partition("://")[2].lower()
         named = set(map(_host_of, self._settings.allowed_host)) - {None}  # a proxy may have rewritten Host
         if origin is not None and site != host.lower() and _host_of(site) not in named:
-            return problem(request, 403, "foreign_origin", f"Pages of {origin!r} may not use this server. {cure}")
+            return problem(request, 403, "foreign_origin", f"Pages of {origin!r} may not use this server. {advice}")
         return None
 
-    def _is_ours(self, host: str | None) -> bool:
+    def _is_own_host(self, host: str | None) -> bool:
         try:
-            # An address cannot be pointed elsewhere, as a name can.
+            # DNS rebinding needs a name, so an IP address is safe.
             return ipaddress.ip_address(host or "").is_loopback or self._settings.allow_unauthenticated
         except ValueError:
             return host in self._hosts

@@ -1,4 +1,4 @@
-"""Bounds on how many requests run at once, and on the size and the time of each one's body."""
+"""Limits on concurrent requests, and on the size and upload time of a request's body."""
 
 from __future__ import annotations
 
@@ -8,39 +8,39 @@ import anyio
 from fastapi import Request, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from .problems import Busy, problem
+from ..problems import Busy, problem
 
 LARGEST_BODY = 1 << 20
 
 
-class Admission:
-    def __init__(self, app: ASGIApp, most_requests: int, body_seconds: float) -> None:
+class RequestLimits:
+    def __init__(self, app: ASGIApp, max_requests: int, body_seconds: float) -> None:
         self._app = app
-        self._room = most_requests
+        self._free_slots = max_requests
         self._body_seconds = body_seconds
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        if self._room <= 0 and scope["path"] != "/healthz":
+        if self._free_slots <= 0 and scope["path"] != "/healthz":
             busy = problem(Request(scope), 503, Busy.code, "The server is busy. Try again in a moment.")
             return await busy(scope, receive, send)
         answered = False
 
-        async def noting(message: Message) -> None:
+        async def tracking_send(message: Message) -> None:
             nonlocal answered
             answered = True
             await send(message)
 
-        self._room -= 1
+        self._free_slots -= 1
         try:
-            await self._with_bounded_body(scope, receive, noting)
-        except asyncio.CancelledError:  # how uvicorn ends what outlasts a shutdown; it would log a traceback for each
+            await self._with_bounded_body(scope, receive, tracking_send)
+        except asyncio.CancelledError:  # uvicorn cancels requests at shutdown, and would log a traceback for each
             if not answered:
                 stopping = problem(Request(scope), 503, "server_stopping", "The server is stopping. Try again.")
                 await stopping(scope, receive, send)
         finally:
-            self._room += 1
+            self._free_slots += 1
 
     async def _with_bounded_body(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope)
@@ -49,7 +49,7 @@ class Admission:
         if not length and "transfer-encoding" not in request.headers:
             return await self._app(scope, receive, send)
         with anyio.move_on_after(self._body_seconds) as waiting:
-            message = await _whole_body(receive)
+            message = await _read_body(receive)
         if waiting.cancelled_caught:
             detail = f"The body did not arrive within {self._body_seconds} seconds. Send the request again."
             return await problem(request, 408, "body_timeout", detail, {"Connection": "close"})(scope, receive, send)
@@ -63,8 +63,8 @@ class Admission:
         await self._app(scope, replay, send)
 
 
-async def _whole_body(receive: Receive) -> Message:
-    """As one message, which ends early once it is too large, or else the client's leaving."""
+async def _read_body(receive: Receive) -> Message:
+    """The body as one message, cut off once it is too large. If the client disconnects, that message instead."""
     body = bytearray()
     while (message := await receive())["type"] == "http.request":
         body += message.get("body", b"")

@@ -6,33 +6,32 @@ from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query, Request, Response
 
-from .. import descriptions
-from ..errors import AccessDenied, CkptsvcError, NotFound, Unsupported, UsageError
-from ..export.plan import plan_parameter
-from ..options import parse_rows
-from ..reading import UnreadBytes
-from .downloads import Downloads, Offer, get_and_head
-from .exports import Exports
-from .options import ExportQuery, Key
+from ... import descriptions
+from ...errors import AccessDenied, CkptsvcError, NotFound, Unsupported, UsageError
+from ...export.plan import plan_parameter
+from ...options import parse_rows
+from ...reading import UnreadBytes
+from ..downloads import Download, DownloadServer, get_and_head
+from ..exports import ExportPlans
+from ..parameters import ExportQuery, Key, Segment
+from ..problems import RESPONSES
+from ..registry import Entry, Registry, listing_order
+from ..schemas import CheckpointDetail, CheckpointItem, Fault, FileItem, Health, Page
 from .paging import Pages, token_after
-from .problems import RESPONSES
-from .registry import Entry, Registry, listing_order
-from .routing import Segment
-from .schemas import CheckpointDetail, CheckpointItem, Fault, FileItem, Health, Page
 
 FloatType = Literal["fp32", "bf16", "fp16"]
 
 _INCOMPLETE = ("shard_missing", "file_empty", "file_cut", "checkpoint_changed")
 
 
-def routes(registry: Registry, exports: Exports, downloads: Downloads) -> APIRouter:
+def routes(registry: Registry, exports: ExportPlans, downloads: DownloadServer) -> APIRouter:
     router = APIRouter(prefix="/v1/checkpoints", responses=RESPONSES)
 
     @router.get("")
     def list_checkpoints(paging: Pages) -> Page[CheckpointItem]:
         """Every step under the roots, in the order of their paths and numbers. Only those on the page are opened."""
-        entries, token = paging.cut(registry.entries(), listing_order, default_size=100)
-        found = registry.some_healths(entries)
+        entries, token = paging.page_of(registry.entries(), listing_order, default_size=100)
+        found = registry.healths_until_deadline(entries)
         if len(found) < len(entries):
             token = token_after(listing_order(entries[len(found) - 1]))
         items = [CheckpointItem(**_describe(*pair)) for pair in zip(entries, found, strict=False)]
@@ -43,7 +42,7 @@ def routes(registry: Registry, exports: Exports, downloads: Downloads) -> APIRou
         """One step's summary. For a step that does not open, `health` and `problem` say why."""
         entry = registry.entry(id)
         found = registry.health(entry, key)
-        if key is not None and isinstance(found, NotFound | UsageError):  # the request is wrong, and not the checkpoint
+        if key is not None and isinstance(found, NotFound | UsageError):  # the key is wrong, not the checkpoint
             raise copy.copy(found)
         return CheckpointDetail(**_describe(entry, found))
 
@@ -52,7 +51,7 @@ def routes(registry: Registry, exports: Exports, downloads: Downloads) -> APIRou
         """Every name of the model's state dict, in its order."""
         catalog = registry.source(id, key).catalog
         names = list(catalog.parameters)
-        numbers, token = paging.cut(range(len(names)), lambda number: [f"{number:09}"], default_size=1000)
+        numbers, token = paging.page_of(range(len(names)), lambda number: [f"{number:09}"], default_size=1000)
         return Page(items=[descriptions.parameter_row(catalog, names[at]) for at in numbers], next_page_token=token)
 
     @router.get("/{id}/parameters/{name}")
@@ -77,20 +76,21 @@ def routes(registry: Registry, exports: Exports, downloads: Downloads) -> APIRou
         wanted = [state.strip() for listed in states for state in listed.split(",") if state.strip()]
         cut = None if rows is None else parse_rows(rows)
         plan = plan_parameter(catalog, name, f"{name}.safetensors", wanted, cut, dtype)
-        return downloads.respond(request, Offer.of(registry.store, catalog, plan.files[0], key, UnreadBytes.SKIP))
+        return downloads.respond(request, Download.of(registry.store, catalog, plan.files[0], key, UnreadBytes.SKIP))
 
     @router.get("/{id}/files")
     def list_files(id: Segment, options: ExportQuery, paging: Pages) -> Page[FileItem]:
         """The files that `ckptsvc convert --optimizer` would write."""
         planned = [
-            offer.file for offer in exports.files(registry.source(id, options.key, options.allow_missing), options)
+            download.file
+            for download in exports.files(registry.source(id, options.key, options.allow_missing), options)
         ]
-        files, token = paging.cut(planned, lambda file: [file.name], default_size=1000)
+        files, token = paging.page_of(planned, lambda file: [file.name], default_size=1000)
         return Page(items=[FileItem(name=file.name, size=file.size) for file in files], next_page_token=token)
 
     @get_and_head(router, "/{id}/files/{file:path}")
     def get_file(request: Request, id: Segment, file: Segment, options: ExportQuery) -> Response:
-        """One of those files, assembled on the fly with the very bytes that `convert` writes."""
+        """One of those files, assembled on the fly with exactly the bytes that `convert` writes."""
         return downloads.respond(
             request, exports.file(registry.source(id, options.key, options.allow_missing), options, file)
         )
@@ -102,8 +102,8 @@ def _describe(entry: Entry, found: descriptions.Summary | CkptsvcError) -> dict[
     about = {"id": entry.id, "name": entry.name, "path": entry.step.path.encode(errors="replace").decode()}
     if not isinstance(found, CkptsvcError):
         return asdict(found) | about | {"health": "ok"}
-    fault = Fault(detail=str(found), **descriptions.error_fields(found))
-    return about | {"health": _health(found), "problem": fault, "step": next(iter(entry.step.named_numbers), None)}
+    error = Fault(detail=str(found), **descriptions.error_fields(found))
+    return about | {"health": _health(found), "problem": error, "step": next(iter(entry.step.named_numbers), None)}
 
 
 def _health(error: CkptsvcError) -> Health:

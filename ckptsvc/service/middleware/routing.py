@@ -1,20 +1,13 @@
-"""Where the framework's routing is not what the API or RFC 9110 needs."""
+"""Adjustments to FastAPI's routing, for the API and for RFC 9110."""
 
 from __future__ import annotations
 
-from typing import Annotated
-from urllib.parse import unquote
-
-from fastapi import Path
-from pydantic import AfterValidator
 from starlette.routing import Match
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ..wording import front_end
+from ...wording import front_end
 
 METHODS = ("GET", "HEAD", "POST", "DELETE")
-# Routes match on the raw path, so that an encoded slash stays inside its segment. Each segment is decoded here, once.
-Segment = Annotated[str, Path(), AfterValidator(lambda raw: unquote(raw))]
 
 
 def match_on_raw_path(app: ASGIApp) -> ASGIApp:
@@ -29,7 +22,7 @@ def match_on_raw_path(app: ASGIApp) -> ASGIApp:
 
 
 def head_as_get(app: ASGIApp) -> ASGIApp:
-    """Whatever answers GET answers HEAD. The server leaves out the body, going by its own copy of the scope."""
+    """Every GET route also answers HEAD. uvicorn still sees HEAD in its own copy of the scope, and omits the body."""
 
     async def either(scope: Scope, receive: Receive, send: Send) -> None:
         if scope.get("method") == "HEAD" and not _is_routed(scope, "HEAD"):
@@ -50,7 +43,7 @@ def with_http_wording(app: ASGIApp) -> ASGIApp:
 
 
 def allowed_methods(scope: Scope) -> list[str]:
-    """The framework's own Allow header has only those of the first route with this path."""
+    """For the Allow header. FastAPI itself lists only the methods of the first route with this path."""
     routed = [method for method in METHODS if _is_routed(scope, method)]
     return [method for method in METHODS if method in routed or (method == "HEAD" and "GET" in routed)]
 

@@ -7,33 +7,30 @@ from typing import Annotated
 from anyio import to_thread
 from fastapi import APIRouter, Depends, Query, Request, Response
 
-from ..analysis.diff import Diff, compare
-from ..analysis.distance import Tolerance
-from ..analysis.findings import RunVerification, Verification
-from ..analysis.heatmap import HeatMap, heat_map
-from ..analysis.ranking import Order
-from ..analysis.runs import RunStep, verify_step, verify_steps
-from ..analysis.selection import Selection
-from ..analysis.series import StepRange, follow
-from ..analysis.stats import Stats
-from ..analysis.verify import verify_source
-from ..catalog import WEIGHT
-from ..errors import CkptsvcError
-from ..formats import Source
-from ..inspection import JUMP
-from .analysis_cache import ByContent, Measured, new_results
-from .analysis_runs import Run, Runs
-from .analysis_scans import Lanes, require_client
-from .analysis_schemas import DIFF, SERIES, STATS, RunItem
-from .options import Key
-from .paging import Pages, Paging
-from .problems import RESPONSES
-from .registry import Entry, Registry, listing_order
-from .routing import Segment
-from .schemas import Page
+from ...analysis.diff import Diff, compare
+from ...analysis.distance import Tolerance
+from ...analysis.findings import RunVerification, Verification
+from ...analysis.heatmap import HeatMap, heat_map
+from ...analysis.ranking import Order
+from ...analysis.runs import RunStep, verify_step, verify_steps
+from ...analysis.selection import Selection
+from ...analysis.series import Series, StepRange, follow
+from ...analysis.stats import Stats
+from ...analysis.verify import verify_source
+from ...catalog import WEIGHT
+from ...errors import CkptsvcError
+from ...formats import Source
+from ...inspection import JUMP
+from ..parameters import Key, Segment
+from ..problems import RESPONSES
+from ..registry import Entry, Registry, Run, Runs, listing_order
+from ..scans import CachedStats, ScanExecutor, StatsByContent, new_result_cache, raise_if_disconnected
+from ..schemas import Page, RunItem
+from .paging import PagedReport, Pages, Paging
 
 States = Annotated[list[str], Query(default_factory=list, description="Only these, repeated or with commas.")]
-_Plan = tuple[int, Callable[[], object]]  # the bytes that some work will read, and the work
+STATS, DIFF, SERIES = PagedReport(Stats, "tensors"), PagedReport(Diff, "tensors"), PagedReport(Series, "tracks")
+_Plan = tuple[int, Callable[[], object]]  # the number of bytes that a function will read, and the function
 
 
 def _selection(
@@ -43,20 +40,20 @@ def _selection(
     return Selection.of(include, states)
 
 
-Chosen = Annotated[Selection, Depends(_selection)]
+SelectionQuery = Annotated[Selection, Depends(_selection)]
 
 
 def routes(registry: Registry) -> APIRouter:
     router = APIRouter(prefix="/v1", responses=RESPONSES)
-    store, runs, lanes, results = registry.store, Runs(registry), Lanes(), new_results()
-    by_content = ByContent(store)
+    store, runs, executor, results = registry.store, Runs(registry), ScanExecutor(), new_result_cache()
+    by_content = StatsByContent(store)
 
     def version(id: str, key: str | None) -> object:
         return runs.version(registry.entry(id).step), key
 
-    def stats_of(step: RunStep, key: str | None, selection: Selection) -> Measured:
+    def stats_of(step: RunStep, key: str | None, selection: Selection) -> CachedStats:
         cache_key = (runs.version(step.step), key), selection
-        measured: Measured = results.get(cache_key, None, lambda: by_content.measure(step.open(), selection))
+        measured: CachedStats = results.get(cache_key, None, lambda: by_content.measure(step.open(), selection))
         return measured
 
     def size_of(entries: Sequence[Entry], key: str | None) -> int:
@@ -65,7 +62,7 @@ def routes(registry: Registry) -> APIRouter:
 
     async def scan(request: Request, plan: Callable[[], _Plan]) -> Response:
         """`plan` reads only metadata."""
-        return await lanes.answer(request, *await to_thread.run_sync(plan))
+        return await executor.answer(request, *await to_thread.run_sync(plan))
 
     def plan_stats(id: str, key: str | None, selection: Selection, order: str, paging: Paging) -> _Plan:
         size = 0 if (version(id, key), selection) in results else _size(registry.source(id, key), selection)
@@ -74,7 +71,7 @@ def routes(registry: Registry) -> APIRouter:
 
     @router.get("/checkpoints/{id}/verify", response_model=Verification)
     async def verify_checkpoint(request: Request, id: Segment, key: Key = None) -> Response:
-        """Check every checksum and value, afresh on each request. A faulty step is an answer, and no error."""
+        """Check every checksum and value, without caching. A damaged step gives status 200 and findings."""
 
         def plan() -> _Plan:
             entry = registry.entry(id)
@@ -86,16 +83,21 @@ def routes(registry: Registry) -> APIRouter:
 
     @router.get("/checkpoints/{id}/stats", response_model=STATS.model)
     async def get_stats(
-        request: Request, id: Segment, selection: Chosen, paging: Pages, sort: Order = "outlier", key: Key = None
+        request: Request,
+        id: Segment,
+        selection: SelectionQuery,
+        paging: Pages,
+        sort: Order = "outlier",
+        key: Key = None,
     ) -> Response:
-        """Statistics of each weight and optimizer state. They are kept for as long as the content stays."""
+        """Statistics of each weight and optimizer state. They are cached until the step's files change."""
         return await scan(request, partial(plan_stats, id, key, selection, sort, paging))
 
     @router.get("/checkpoints/{id}/parameters/{name}/stats", response_model=STATS.model)
     async def get_parameter_stats(
         request: Request, id: Segment, name: Segment, states: States, key: Key = None
     ) -> Response:
-        """Statistics of one parameter's weight and states, for which nothing else is read."""
+        """Statistics of one parameter's weight and states. No other tensor is read."""
 
         def plan() -> _Plan:
             registry.source(id, key).catalog.parameter(name)
@@ -122,7 +124,7 @@ def routes(registry: Registry) -> APIRouter:
         request: Request,
         id: Segment,
         other: Segment,
-        selection: Chosen,
+        selection: SelectionQuery,
         paging: Pages,
         atol: float = 0,
         rtol: float = 0,
@@ -147,7 +149,7 @@ def routes(registry: Registry) -> APIRouter:
     @router.get("/runs")
     def list_runs(paging: Pages) -> Page[RunItem]:
         """The steps under the roots, grouped by the folder that their trainer saved to. None is opened."""
-        page, token = paging.cut(runs.all(), lambda run: listing_order(run.entries[0]), default_size=100)
+        page, token = paging.page_of(runs.all(), lambda run: listing_order(run.entries[0]), default_size=100)
         items = [RunItem(id=run.id, name=run.name, checkpoints=[entry.id for entry in run.entries]) for run in page]
         return Page(items=items, next_page_token=token)
 
@@ -156,7 +158,7 @@ def routes(registry: Registry) -> APIRouter:
         """Verify every step, and name the last intact one."""
 
         def verify(source: Source) -> Verification:
-            require_client(request)
+            raise_if_disconnected(request)
             return verify_source(store, source)
 
         def plan() -> _Plan:
@@ -169,23 +171,25 @@ def routes(registry: Registry) -> APIRouter:
     async def get_run_stats(
         request: Request,
         id: Segment,
-        selection: Chosen,
+        selection: SelectionQuery,
         paging: Pages,
         steps: Annotated[str, Query(description="FIRST:LAST, both included. Either may be left out.")] = ":",
-        jump: Annotated[float, Query(description="The factor to flag in a weight; for a state, twice it.")] = JUMP,
+        jump: Annotated[
+            float, Query(description="Report a weight that changes by this factor, or a state by twice it.")
+        ] = JUMP,
         key: Key = None,
     ) -> Response:
         """Follow tensors across the steps, and flag their jumps."""
         wanted = StepRange.parse(steps)
 
         def measure(step: RunStep) -> Stats:
-            require_client(request)
+            raise_if_disconnected(request)
             return stats_of(step, key, selection).stats
 
         def work(run: Run) -> object:
             cache_key = tuple(runs.version(entry.step) for entry in run.entries), key, selection, wanted, jump
             make = partial(follow, run.path, runs.steps(run, key), wanted, jump, measure)
-            # A first page is always made anew, since a step that was skipped may be readable again.
+            # The first page is never taken from the cache, because a step that was skipped may be readable again.
             return SERIES.page(results.get(cache_key, None, make) if paging.page_token else make(), paging)
 
         def plan() -> _Plan:
