@@ -95,10 +95,10 @@ class Checkpoint:
         tensor = self._catalog.tensor(name, state)
         entry, _, start = cut_rows(Output.whole(name, tensor, tensor.dtype.widened), cut, name)
         values = np.empty(entry.shape, entry.dtype.full_name)
-        audit = ChecksumVerifier(self._catalog.checksums)
+        verifier = ChecksumVerifier(self._catalog.checksums)
         with self._store.reader() as reader:
-            TensorReader(reader, audit).read_into(tensor, start, values.reshape(-1).view(np.uint8).data, entry.dtype)
-            audit.finish(reader, UnreadBytes.READ_IF_CHEAP)
+            TensorReader(reader, verifier).read_into(tensor, start, values.reshape(-1).view(np.uint8).data, entry.dtype)
+            verifier.finish(reader, UnreadBytes.READ_IF_CHEAP)
         return values
 
     def state(self, name: str) -> dict[str, Any]:

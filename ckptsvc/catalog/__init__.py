@@ -35,5 +35,3 @@ __all__ = [
     "tiled",
     "views",
 ]
-
-Whole, NotATiling, row_length = SingleFile, TilingError, partition_numel  # former names, to be removed

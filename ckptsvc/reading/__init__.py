@@ -4,5 +4,3 @@ from .checksums import ChecksumVerifier, UnreadBytes
 from .elements import BLOCK_BYTES, TensorReader
 
 __all__ = ["BLOCK_BYTES", "ChecksumVerifier", "TensorReader", "UnreadBytes"]
-
-Audit, Gaps = ChecksumVerifier, UnreadBytes  # former names, to be removed

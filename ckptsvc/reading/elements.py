@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from itertools import chain
 
-from ..catalog import DType, SingleFile, Tensor
+from ..catalog import Concatenated, DType, EvenSplit, SingleFile, Tensor
 from ..catalog.boxes import coordinates, dot, span
 from ..catalog.view_layouts import Composite, PermutedRows, Strided, Subrange, View
 from ..storage import File, Reader
@@ -43,9 +43,9 @@ class TensorReader:
     def read_into(self, tensor: Tensor, start: int, out: memoryview, dtype: DType) -> int:
         """Fill the bytes of `out` with elements from `start` on. Returns how many finite ones became infinite."""
         count = len(out) // dtype.size
-        tensor, start, stop = _without_subrange((tensor, start, start + count))
+        tensor, start, _ = elements = _without_subrange((tensor, start, start + count))
         if id(tensor) not in self._coalesced:
-            self._prefetch([(tensor, start, stop)])
+            self.reader.prefetch(_byte_ranges((elements,)))
         if dtype is tensor.dtype:
             self._gather(tensor, start, out)
             return 0
@@ -126,7 +126,9 @@ class TensorReader:
 def _as_view(tensor: Tensor) -> Tensor | None:
     """A tensor that was saved with strides is read as a view of its storage. None for one that is stored in order."""
     layout = tensor.layout
-    if isinstance(layout, SingleFile):
+    if type(layout) is EvenSplit or type(layout) is Concatenated:  # the usual case, and faster than isinstance
+        return None
+    if type(layout) is SingleFile:
         if layout.strides is None:
             return None
         storage = Tensor((span(tensor.shape, layout.strides),), tensor.dtype, SingleFile(layout.file, layout.offset))
@@ -165,8 +167,8 @@ def _byte_ranges(ranges: Iterable[ElementRange]) -> Iterator[tuple[File, int, in
         if start == stop:
             continue
         if (view := _as_view(tensor)) is None:
-            size = tensor.dtype.size
-            yield from ((f.file, f.offset, (f.stop - f.start) * size) for f in tensor.fragments(start, stop))
+            for first, last, file, offset, _, _ in tensor.fragments(start, stop):
+                yield file, offset, (last - first) * tensor.dtype.size
         elif isinstance(view.layout, Composite):
             yield from _byte_ranges((source, first, last) for _, source, first, last in view.layout.parts(start, stop))
         else:

@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..catalog import Tensor
@@ -70,11 +69,11 @@ def run_numel(layout: Strided) -> int:
     return run
 
 
-@dataclass
 class _CachedSegment:
-    unused_bytes: int
-    data: memoryview | None = None
-    lock: threading.Lock = field(default_factory=threading.Lock)
+    def __init__(self, size: int) -> None:
+        self.unused_bytes = size
+        self.data: memoryview | None = None
+        self.lock = threading.Lock()
 
 
 class ReadAheadCache:

@@ -24,10 +24,10 @@ _OWN_PARTS = ("client_state", "random", "position", "module")
 
 def read_extras(store: Store, catalog: Catalog, rank: int) -> Extras:
     *shards, manifest_file = catalog.files
-    audit = ChecksumVerifier(catalog.checksums)
+    verifier = ChecksumVerifier(catalog.checksums)
     with store.reader() as reader:
         manifest = read_manifest(manifest_file, reader)
-        own_shard, first_shard = _Shard(shards[rank], reader, audit), _Shard(shards[0], reader, audit)
+        own_shard, first_shard = _Shard(shards[rank], reader, verifier), _Shard(shards[0], reader, verifier)
         with checking_structure(shards[rank]):
             own = own_shard.decode(json.loads(own_shard.header().metadata[OWN_KEY]))
             client_state, random, position, module = (dict(own[key]) for key in _OWN_PARTS)
@@ -35,7 +35,7 @@ def read_extras(store: Store, catalog: Catalog, rank: int) -> Extras:
         with checking_structure(manifest_file):
             extras.scheduler = first_shard.decode(manifest["scheduler"])
             extras.loss_scaler = _loss_scaler(manifest["loss_scaler"])
-        audit.finish(reader, UnreadBytes.READ)
+        verifier.finish(reader, UnreadBytes.READ)
     extras.checksums = catalog.checksums
     return extras
 
@@ -49,17 +49,17 @@ def _loss_scaler(saved: Json) -> dict[str, float] | None:
 
 
 class _Shard:
-    def __init__(self, file: File, reader: Reader, audit: ChecksumVerifier) -> None:
+    def __init__(self, file: File, reader: Reader, verifier: ChecksumVerifier) -> None:
         self._file = file
         self._reader = reader
-        self._audit = audit
-        self._tensors = TensorReader(reader, audit)
+        self._verifier = verifier
+        self._tensors = TensorReader(reader, verifier)
         self._header: Header | None = None
 
     def header(self) -> Header:
         if self._header is None:
             self._bytes(8, int.from_bytes(self._bytes(0, 8), "little"))
-            self._audit.finish(self._reader, UnreadBytes.READ)  # verifies the header's checksum before it is parsed
+            self._verifier.finish(self._reader, UnreadBytes.READ)  # verifies the header's checksum before it is parsed
             self._header = read_header(self._file, self._reader)
         return self._header
 

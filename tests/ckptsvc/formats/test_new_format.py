@@ -22,7 +22,7 @@ def register():
     import json
     import math
 
-    from ckptsvc.catalog import Catalog, Checksums, DType, Extent, Parameter, Tensor, Training, Whole, views
+    from ckptsvc.catalog import Catalog, Checksums, DType, Extent, Parameter, SingleFile, Tensor, Training, views
     from ckptsvc.formats import Format, registry
 
     class Columns(Format):
@@ -38,7 +38,7 @@ def register():
             files = [store.file(f"{paths[0]}/rank-{rank}.cols", rank) for rank in range(len(about["crcs"]))]
             parameters, offset = {}, 0
             for name, shape in about["shapes"].items():
-                pieces = [Tensor(tuple(shape), DType.F32, Whole(file, offset)) for file in files]
+                pieces = [Tensor(tuple(shape), DType.F32, SingleFile(file, offset)) for file in files]
                 parameters[name] = Parameter(name, "trainable", views.concatenate(pieces, 1))
                 offset += 4 * math.prod(shape)
             checksums = {f: Checksums([Extent(0, f.size, crc)]) for f, crc in zip(files, about["crcs"], strict=True)}

@@ -168,13 +168,13 @@ def test_reads_are_served_where_the_default_data_folder_cannot_be_made(root, tmp
             assert "--data-dir" in response.json()["detail"]
 
 
-@pytest.mark.parametrize("torn", [False, True])
-def test_a_root_with_nothing_to_read_is_named_in_the_log(torn, tmp_path, caplog):
-    if torn:
+@pytest.mark.parametrize("incomplete", [False, True])
+def test_a_root_with_nothing_to_read_is_named_in_the_log(incomplete, tmp_path, caplog):
+    if incomplete:
         write_run(tmp_path, [{"w": (9,)}], 2, 2)
         next(tmp_path.rglob("*optim_states.pt")).write_bytes(b"")
     app._log_what_is_served(registry.Registry([str(tmp_path)]))
-    assert ("optim_states.pt (rank" if torn else "No checkpoint lies under") in caplog.text
+    assert ("optim_states.pt (rank" if incomplete else "No checkpoint lies under") in caplog.text
 
 
 def test_a_page_of_slow_checkpoints_ends_early_and_loses_none(root, tmp_path, monkeypatch):

@@ -39,7 +39,8 @@ export function heatMap({ cells, row_edges, column_edges, corrupt }, holders) {
       holders.at(x, y)?.label,
     ];
   });
-  const nonFinite = values.includes(null) && h("span", h("i.swatch", { style: { background: "var(--not-finite)" } }), "not finite");
+  const nonFinite =
+    values.includes(null) && h("span", h("i.swatch", { style: { background: "var(--not-finite)" } }), "not finite");
   return [
     canvas,
     h("div.caption", h("span", "Root mean square"), nonFinite, heatLegend(scale)),

@@ -30,9 +30,9 @@ export class ParameterTree {
       oninput: () => this.onSearch(),
       onkeydown: (event) => this.onSearchKey(event),
     });
-    this.sheet = h("div.sheet", { role: "presentation" });
+    this.scroller = h("div.scroller", { role: "presentation" });
     const handlers = { onscroll: () => this.draw(), onkeydown: (event) => this.onKey(event) };
-    this.list = h("div.tree", { role: "tree", tabindex: 0, "aria-label": "Parameters", ...handlers }, this.sheet);
+    this.list = h("div.tree", { role: "tree", tabindex: 0, "aria-label": "Parameters", ...handlers }, this.scroller);
     this.message = h("div");
     this.count = h("footer", { role: "status" });
     this.node = h("aside", h("div.search", this.search, h("kbd", "/")), this.message, this.list, this.count);
@@ -85,7 +85,7 @@ export class ParameterTree {
     const total = this.outline.leaves.length;
     if (!total && this.more) return;
     this.lines = text ? this.outline.matches(text) : this.outline.lines(this.open);
-    this.sheet.style.height = `${this.lines.length * LINE_HEIGHT}px`;
+    this.scroller.style.height = `${this.lines.length * LINE_HEIGHT}px`;
     this.list.classList.toggle("flat", Boolean(text));
     fill(this.message, !this.lines.length && !this.more && empty(text ? "No name matches" : "No parameters"));
     const of = text ? `${integer(this.lines.length)} of ` : "";
@@ -100,12 +100,12 @@ export class ParameterTree {
     const first = Math.max(0, Math.floor(this.list.scrollTop / LINE_HEIGHT) - SPARE_LINES);
     const count = Math.ceil(this.list.clientHeight / LINE_HEIGHT) + 2 * SPARE_LINES;
     // Reuse the element of an unchanged line. Otherwise a click could begin on one element and end on another.
-    const drawn = new Map([...this.sheet.children].map((element) => [element.key, element]));
+    const drawn = new Map([...this.scroller.children].map((element) => [element.key, element]));
     this.lines.slice(first, first + count).forEach((line, offset) => {
       const { node, label } = line;
       const at = first + offset;
       const key = [at, label, node.path, node.size, this.open.has(node.path), this.search.value].join("\n");
-      const element = drawn.get(key) ?? this.sheet.appendChild(Object.assign(this.line(line, at), { key }));
+      const element = drawn.get(key) ?? this.scroller.appendChild(Object.assign(this.line(line, at), { key }));
       drawn.delete(key);
       element.classList.toggle("cursor", at === this.cursor);
       element.setAttribute("aria-selected", Boolean(node.row) && node.path === this.selected);
