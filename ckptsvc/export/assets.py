@@ -13,6 +13,7 @@ from typing import Any
 from ..catalog import DType
 from ..documents import parse_object, render
 from ..errors import AccessDenied, CkptsvcError, NotFound
+from ..formats.asset_names import MODULE_FOLDER, MODULE_WEIGHTS, TEMPLATES, is_asset_name
 from ..formats.safetensors.conventions import ADAPTER, ADAPTER_CONFIG, SUFFIX
 from ..formats.safetensors.header import read_header
 from ..options import ExportOptions
@@ -24,25 +25,8 @@ from ..wording import option, some
 CONFIG = "config.json"
 MODULES = "modules.json"  # lists the modules of a sentence-transformers model, each with its folder
 _GENERATION_CONFIG = "generation_config.json"
-_TEMPLATES = "additional_chat_templates"
-_MODULE_FOLDER = r"[0-9]+_\w+"
-_MODULE_WEIGHTS = r"model\.safetensors|pytorch_model\.bin"
-# adapter_config.json is copied only for an adapter export, because it makes from_pretrained look for an adapter.
-_ASSET = re.compile(
-    r"(generation_|tokenizer_|(video_)?preprocessor_|processor_|sentence_[a-z-]+_)?config\.json"
-    r"|(tokenizer|special_tokens_map|added_tokens|vocab|tekken|normalizer|chat_template)\.json"
-    r"|(vocab|merges)\.txt|chat_template\.jinja|bpe\.codes"
-    r"|(tokenizer|spiece|spm|sentencepiece(\.bpe)?|tiktoken)\.model|[^/]+\.(tiktoken|spm)"
-    r"|(configuration|modeling|tokenization|(image_)?processing)_\w+\.py"
-    rf"|{_TEMPLATES}/[^/]+\.jinja"
-    rf"|modules\.json|config_sentence_transformers\.json|{_MODULE_FOLDER}/(\w*config\.json|{_MODULE_WEIGHTS})"
-)
 _DEEPSPEED_KEYS = {"zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu"}
 _LEVELS_TO_SEARCH = 4  # above the run, for a base model that the adapter's config names by a relative path
-
-
-def is_asset_name(name: str) -> bool:
-    return name == ADAPTER_CONFIG or _ASSET.fullmatch(name) is not None
 
 
 @dataclass
@@ -104,7 +88,7 @@ def find_assets(store: Store, folders: Sequence[str], options: ExportOptions) ->
 def is_module_folder(store: Store, path: str) -> bool:
     """Whether this is a part of a sentence-transformers model, such as 2_Dense, and not a model of its own."""
     parent, name = os.path.split(path)
-    return re.fullmatch(_MODULE_FOLDER, name) is not None and store.exists(f"{parent}/{MODULES}")
+    return re.fullmatch(MODULE_FOLDER, name) is not None and store.exists(f"{parent}/{MODULES}")
 
 
 def optimizer_file_in(store: Store, folders: Sequence[str]) -> str | None:
@@ -124,7 +108,7 @@ class _Search:
 
     def add_folder(self, folder: str, has_this_step: bool) -> None:
         had_modules = MODULES in self.files
-        self._add(folder, [*self._files_in(folder), *self._files_in(folder, _TEMPLATES)])
+        self._add(folder, [*self._files_in(folder), *self._files_in(folder, TEMPLATES)])
         if MODULES in self.files and not had_modules:
             self._add_modules(folder, has_this_step)
 
@@ -137,10 +121,10 @@ class _Search:
         except (ValueError, TypeError, KeyError, RecursionError):  # another program's file of the same name
             del self.files[MODULES]
             return
-        left_out = [f"{path}/" for path in paths if not re.fullmatch(_MODULE_FOLDER, path)]
-        for path in (path for path in paths if re.fullmatch(_MODULE_FOLDER, path)):
+        left_out = [f"{path}/" for path in paths if not re.fullmatch(MODULE_FOLDER, path)]
+        for path in (path for path in paths if re.fullmatch(MODULE_FOLDER, path)):
             for name in self._files_in(folder, path):
-                if is_asset_name(name) and (has_this_step or not re.search(_MODULE_WEIGHTS, name)):
+                if is_asset_name(name) and (has_this_step or not re.search(MODULE_WEIGHTS, name)):
                     self._add(folder, [name])
                 elif not os.path.basename(name).startswith("."):
                     left_out.append(name)

@@ -10,6 +10,7 @@ from typing import Any
 from ..documents import parse_object
 from ..errors import AccessDenied, DamagedCheckpoint, NotFound, OutputError, Unsupported
 from ..formats import Source, format_of, sharded_format
+from ..formats.asset_names import is_asset_name
 from ..formats.safetensors import conventions
 from ..formats.safetensors.conventions import ADAPTER, INDEX_SUFFIX, MODEL, OPTIMIZER, OPTIMIZER_JSON, SUFFIX
 from ..formats.safetensors.header import read_metadata
@@ -18,7 +19,6 @@ from ..reading import TensorReader
 from ..storage import File, Store, urls
 from ..storage.transaction import JOURNAL, STAGING_PREFIX, Journal, interrupted_files
 from ..wording import option, some
-from .assets import is_asset_name
 
 _LOADED_FIRST = (MODEL + SUFFIX, MODEL + INDEX_SUFFIX, ADAPTER + SUFFIX)
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ..catalog import Catalog, Checksums, Tensor
-from ..errors import DamagedCheckpoint
-from ..storage import File, Listing, Store
+from ..catalog import Catalog, Checksums, Json, Tensor
+from ..errors import DamagedCheckpoint, Unsupported
+from ..planned import PlannedFiles
+from ..storage import File, Listing, Reader, Store
 
 
 @dataclass(frozen=True)
@@ -40,12 +41,30 @@ class Extras:
     module: dict[str, Any] = field(default_factory=dict)  # state dict entries whose values differ by rank
     unreadable: list[str] = field(default_factory=list)  # where a pickled object was replaced by its class's name
     checksums: Mapping[File, Checksums] = field(default_factory=dict)  # for the tensors in these trees
+    # By state dict name, the name in `named_parameters()` of each parameter outside the optimizer, where they differ.
+    live_names: dict[str, str] = field(default_factory=dict)
 
 
 class UnusedTensor(NamedTuple):
     keys: tuple[str, ...]  # its path in the saved dicts
     tensor: Tensor
     is_optimizer_state: bool
+
+
+class PlanOptions(NamedTuple):
+    """The run that will resume from a planned checkpoint."""
+
+    world_size: int
+    stage: int | None = None
+    config: dict[str, Json] | None = None  # its DeepSpeed config, if that differs from the source's
+
+
+class CheckpointPlan(NamedTuple):
+    files: PlannedFiles
+    stage: int
+    settings: dict[str, Json]  # what the resuming run's config must have, by dotted key
+    notes: list[str]
+    warnings: list[str]
 
 
 class UnusedData(NamedTuple):
@@ -120,3 +139,12 @@ class Format(ABC):
     def read_extras(self, store: Store, catalog: Catalog, rank: int) -> Extras:
         """As the data-parallel `rank` saved them."""
         return Extras()
+
+    def plan(
+        self, store: Store, reader: Reader, catalog: Catalog, extras_of: Callable[[int], Extras], options: PlanOptions
+    ) -> CheckpointPlan:
+        """Plan a checkpoint of this format from a catalog of any format. `extras_of` gives a source rank's extras.
+
+        The files may be planned on demand, so `reader` stays open until they are written.
+        """
+        raise Unsupported(f"ckptsvc cannot write checkpoints in the format {self.name!r}.")

@@ -28,8 +28,12 @@ def format_of_file(name: str) -> Format | None:
     return next((format for format in FORMATS if format.is_own_file(name)), None)
 
 
+def format_named(name: str) -> Format:
+    return next(format for format in FORMATS if format.name == name)
+
+
 def format_of(catalog: Catalog) -> Format:
-    return next(format for format in FORMATS if format.name == catalog.format)
+    return format_named(catalog.format)
 
 
 def read_extras(store: Store, catalog: Catalog, rank: int = 0) -> Extras:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from ..errors import AccessDenied, OutputError
-from ..export.assets import is_asset_name
+from ..formats.asset_names import is_asset_name
 from ..formats.safetensors.conventions import OPTIMIZER_JSON
 from ..storage import Store, urls, writing
 from ..storage.output_files import make_folders

@@ -67,6 +67,8 @@ class Snapshot:
             "position": _position(live),
             "module": self._encode(entries.others | (buffers if self._dp_group.rank else {}), "the state dict"),
         }
+        if live_names := self._live_names(entries.tensors):
+            own["live_names"] = self._encode(live_names, "the parameter names")
         self._scheduler = self._encode(_scheduler_state(live), "the scheduler's state")
         self._specs = specs
         self.plan = ShardPlan(specs, self._dp_group.rank, self._dp_group.size, self._own, own)
@@ -92,6 +94,12 @@ class Snapshot:
             },
             "missing": [name for name, first in names.items() if first not in described],
         }
+
+    def _live_names(self, tensors: dict[str, Tensor]) -> dict[str, str]:
+        """DeepSpeed restores frozen parameters by their names in `named_parameters()`, which a wrapper can change."""
+        live = {id(param): name for name, param in self._live.model.module.named_parameters()}
+        untrained = (name for name, tensor in tensors.items() if shard_of(tensor) not in self._group_of)
+        return {name: found for name in untrained if (found := live.get(id(tensors[name]), name)) != name}
 
     def _describe_groups(self) -> list[dict[str, Any]]:
         trainer = self._live.trainer

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from ...catalog import Catalog, Checksums
 from ...errors import DamagedCheckpoint
-from ...storage import File, Store
-from ..base import Extras, Format, ReadOptions, UnusedData
+from ...storage import File, Reader, Store
+from ..base import CheckpointPlan, Extras, Format, PlanOptions, ReadOptions, UnusedData
 from .files.names import is_shard_name
 
 
@@ -48,3 +48,10 @@ class DeepSpeed(Format):
         from .extras import read_extras
 
         return read_extras(store, catalog, rank)
+
+    def plan(
+        self, store: Store, reader: Reader, catalog: Catalog, extras_of: Callable[[int], Extras], options: PlanOptions
+    ) -> CheckpointPlan:
+        from .writing import plan_checkpoint
+
+        return plan_checkpoint(store, reader, catalog, extras_of, options)

@@ -29,14 +29,14 @@ def use_state_dict_names(model: ModelFile, contents: ShardContents, reader: Tens
         return
     if contents.stage == 3:  # the state dict has only empty placeholders, so the names must decide
         placeholders = [name for name, stored in unclaimed.items() if stored.shape == (0,)]
-        rules = _prefix_rules(list(unlisted), placeholders, lambda old, new: True)
-        renames = {name: new for name in unlisted if (new := _apply(rules, name)) in unclaimed}
+        rules = find_prefix_rules(list(unlisted), placeholders, lambda old, new: True)
+        renames = {name: new for name in unlisted if (new := apply_prefix_rules(rules, name)) in unclaimed}
         if len(set(renames.values())) < len(unlisted):
             return
     else:
         rules, renames = _by_values(unlisted, {name: model.tensor(s) for name, s in unclaimed.items()}, reader)
     for name in (*model.buffer_names, *model.recorded_ties, *model.recorded_ties.values(), *contents.missing):
-        if name not in model.module and (new := _apply(rules, name)) in unclaimed:
+        if name not in model.module and (new := apply_prefix_rules(rules, name)) in unclaimed:
             renames.setdefault(name, new)
     _rename(model, contents, lambda name: renames.get(name, name))
 
@@ -48,8 +48,8 @@ def _by_values(
     dtypes = {tensor.dtype for tensor in saved.values()}
     live_digests = {name: {_digest(tensor, dtype, reader) for dtype in dtypes} for name, tensor in live.items()}
     digests = {name: _digest(tensor, tensor.dtype, reader) for name, tensor in saved.items()}
-    rules = _prefix_rules(list(live), saved, lambda old, new: digests[new] in live_digests[old])
-    renames = {name: new for name in live if digests.get(new := _apply(rules, name)) in live_digests[name]}
+    rules = find_prefix_rules(list(live), saved, lambda old, new: digests[new] in live_digests[old])
+    renames = {name: new for name in live if digests.get(new := apply_prefix_rules(rules, name)) in live_digests[name]}
     holders: dict[object, list[str]] = {}
     for name in saved.keys() - renames.values():
         holders.setdefault(digests[name], []).append(name)
@@ -67,7 +67,9 @@ def _digest(tensor: Tensor, dtype: DType, reader: TensorReader) -> object:
     return tensor.shape, dtype, sample(tensor, reader, dtype)
 
 
-def _prefix_rules(live: Sequence[str], saved: Collection[str], agree: Callable[[str, str], bool]) -> list[_PrefixRule]:
+def find_prefix_rules(
+    live: Sequence[str], saved: Collection[str], agree: Callable[[str, str], bool]
+) -> list[_PrefixRule]:
     """Rules that each rename every live name with their prefix to a saved one. A prefix that fits two ways has none."""
     rules: list[_PrefixRule] = []
     free, pending = set(saved), list(live)
@@ -87,12 +89,12 @@ def _prefix_rules(live: Sequence[str], saved: Collection[str], agree: Callable[[
         if len(fitting) != 1:
             return rules
         rules.append((old, fitting[0]))
-        free -= {_apply(rules[-1:], name) for name in covered}
+        free -= {apply_prefix_rules(rules[-1:], name) for name in covered}
         pending = [name for name in pending if not name.startswith(old)]
     return rules
 
 
-def _apply(rules: Sequence[_PrefixRule], name: str) -> str:
+def apply_prefix_rules(rules: Sequence[_PrefixRule], name: str) -> str:
     return next((new + name[len(old) :] for old, new in rules if name.startswith(old)), name)
 
 

@@ -32,6 +32,7 @@ def read_extras(store: Store, catalog: Catalog, rank: int) -> Extras:
             own = own_shard.decode(json.loads(own_shard.header().metadata[OWN_KEY]))
             client_state, random, position, module = (dict(own[key]) for key in _OWN_PARTS)
             extras = Extras(client_state=client_state, random=random, position=position, module=module)
+            extras.live_names = {str(name): str(live) for name, live in own.get("live_names", {}).items()}
         with checking_structure(manifest_file):
             extras.scheduler = first_shard.decode(manifest["scheduler"])
             extras.loss_scaler = _loss_scaler(manifest["loss_scaler"])

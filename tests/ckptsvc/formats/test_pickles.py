@@ -11,8 +11,8 @@ import torch
 
 import ckptsvc
 from ckptsvc.formats.torchfile import Name, Opaque
+from ckptsvc.formats.torchfile.pickling import dumps
 from ckptsvc.formats.torchfile.unpickle import unpickle
-from ckptsvc.resharding.pickling import dumps
 from ckptsvc.storage import File
 from tests.support.cases import Case, assert_export_is, load_export
 from tests.support.synthetic import rewrite, write_run

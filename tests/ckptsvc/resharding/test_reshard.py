@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 import ckptsvc
 from ckptsvc import reshard
-from ckptsvc.resharding import archive
+from ckptsvc.formats.torchfile import writing
 from tests.support.cases import FIXTURES, Case, assert_export_is, assert_same_tensors, tree, write_json
 from tests.support.processes import run_command
 from tests.support.synthetic import rewrite, write_run
@@ -55,7 +55,7 @@ def test_deepspeeds_own_converter_reads_it(stage, out):
 
 def test_blocks_on_several_threads_and_wide_zip_fields(tmp_path, out, monkeypatch):
     truth = write_run(tmp_path / "source", [{"large": (1001, 999), "small": (3,)}], 3, 3)
-    monkeypatch.setattr(archive, "_NARROW_BELOW", 1 << 20)
+    monkeypatch.setattr(writing, "_ZIP64_FROM", 1 << 20)
     reshard(tmp_path / "source", out, world_size=2, stage=2)
     for path in out.glob("*/*.pt"):
         assert zipfile.ZipFile(path).testzip() is None
@@ -90,7 +90,7 @@ def test_the_runtimes_scheduler_scale_and_client_state(out, tmp_path):
 def test_plain_values_are_pickled_as_they_are():
     import pickle
 
-    from ckptsvc.resharding.pickling import dumps
+    from ckptsvc.formats.torchfile.pickling import dumps
 
     looped = [1.5, -(2**31), 2**31, -(2**3000), "é\ud800", b"\xff", (), {(1, None): True}, np.float32(2)]
     looped.append(looped)
@@ -186,7 +186,7 @@ def test_frozen_weights_that_only_the_checkpoint_has_are_not_dropped_for_stage_3
 
 def test_missing_hyperparameters_come_from_the_config(config, out):
     run = Case.named("z2-elastic").run
-    with pytest.raises(ckptsvc.ExportRefused, match="--ds-config"):
+    with pytest.raises(ckptsvc.ExportRefused, match="ds_config"):
         reshard(run, out, world_size=2)
     params = {"lr": 0.5, "betas": [0.8, 0.9], "eps": 1e-6, "weight_decay": 0}
     given = {"zero_optimization": {"stage": 2}, "optimizer": {"type": "AdamW", "params": params}}

@@ -5,31 +5,31 @@ from __future__ import annotations
 import os
 import re
 
-from ..documents import parse_object, render
-from ..export.assets import is_asset_name
-from ..formats.run_files import LATEST
-from ..planned import PlannedFile
-from ..storage import Listing, Store
-from ..wording import some
+from ....documents import parse_object, render
+from ....planned import PlannedFile
+from ....storage import Listing, Store
+from ....wording import some
+from ...asset_names import is_asset_name
+from ...run_files import LATEST
 from .target import Target
 
 _TRAINER_STATE = "trainer_state.json"
 # The Hugging Face Trainer's, and Accelerate's. Each rank has its own.
 _RANDOM_STATE = re.compile(r"rng_state(_(?P<rank>[0-9]+))?\.pth|random_states_(?P<accelerate>[0-9]+)\.pkl")
-_OF_NO_USE = re.compile(rf"{LATEST}(_universal)?|zero_to_\w+\.py|\..*")
-# The same weights as the shards have. Any others, such as a moving average's, are part of the run's state.
+_NOT_NEEDED = re.compile(rf"{LATEST}(_universal)?|zero_to_\w+\.py|\..*")
+# These duplicate the shards. Other weight files, such as an EMA's, are part of the run's state and are copied.
 _WEIGHTS = re.compile(r"(pytorch_|adapter_)?model(-[0-9]+-of-[0-9]+)?\.(safetensors|bin)(\.index\.json)?")
 
 
-def plan_companions(store: Store, step_folder: str, target: Target, notes: list[str]) -> list[PlannedFile]:
-    """All but the weights from the folder that a trainer made for one save; from a run folder, config and tokenizer."""
+def plan_trainer_files(store: Store, step_folder: str, target: Target, notes: list[str]) -> list[PlannedFile]:
+    """From a folder such as checkpoint-500, all files but the weights. From a run folder, the config and tokenizer."""
     folder = os.path.dirname(step_folder)
     if not store.is_folder(folder):
         return []
     listing = store.listing(folder)
     is_one_save = _TRAINER_STATE in listing.files or any(map(_RANDOM_STATE.fullmatch, listing.files))
     if is_one_save:
-        left_out = (_OF_NO_USE, _WEIGHTS, _RANDOM_STATE)
+        left_out = (_NOT_NEEDED, _WEIGHTS, _RANDOM_STATE)
         names = [name for name in listing.files if not any(kind.fullmatch(name) for kind in left_out)]
         if others := [name for name in listing.folders if listing.child(name) != step_folder and name[0] != "."]:
             notes.append(f"The folders beside the step were not copied: {some(others)}.")
@@ -51,7 +51,7 @@ def _random_states(store: Store, listing: Listing, world_size: int, notes: list[
     if not saved:
         return []
     if world_size > len(saved):
-        notes.append(f"The ranks from {len(saved)} on start from the random states of the first ones.")
+        notes.append(f"Ranks {len(saved)} and up get copies of the first ranks' random states.")
     if saved[0]["accelerate"]:
         template = "random_states_{}.pkl"
     else:

@@ -1,4 +1,4 @@
-"""The object trees of the `*_optim_states.pt` files that DeepSpeed's `load_checkpoint` reads."""
+"""The contents of the `*_optim_states.pt` files that DeepSpeed's `load_checkpoint` reads."""
 
 from __future__ import annotations
 
@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from itertools import count
 from typing import Any
 
-from ..catalog import WEIGHT, Catalog, Json
-from ..errors import ExportRefused
-from ..formats.torchfile import Name, Opaque
-from ..formats.torchfile.fields import lookup
-from ..wording import some
+from ....catalog import WEIGHT, Catalog, Json
+from ....errors import ExportRefused
+from ....wording import option, some
+from ...torchfile import Name, Opaque
+from ...torchfile.fields import lookup
+from ...torchfile.new_tensors import scalar
+from ...torchfile.pickling import instance, ordered_dict
 from .buffers import Buffer, PlannedGroup
-from .carried import Carrier
-from .pickling import instance, ordered_dict
-from .storages import scalar
+from .passthrough import Passthrough
 from .target import Target
 
 _SCALERS = "deepspeed.runtime.fp16.loss_scaler"
@@ -23,11 +23,16 @@ _SCALER_PROGRESS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteres
 
 class OptimizerFiles:
     def __init__(
-        self, catalog: Catalog, target: Target, carrier: Carrier, groups: Sequence[PlannedGroup], warnings: list[str]
+        self,
+        catalog: Catalog,
+        target: Target,
+        passthrough: Passthrough,
+        groups: Sequence[PlannedGroup],
+        warnings: list[str],
     ) -> None:
         self._path = catalog.path
         self._target = target
-        self._version = carrier.version
+        self._version = passthrough.version
         self._config = target.full_config()
         self._warnings = warnings
         numbers = count()
@@ -40,7 +45,7 @@ class OptimizerFiles:
         gaps = [buffer.gaps for buffer in self._buffers]
         # Without this key DeepSpeed assumes no gaps, which saves each rank's file a zero for every parameter.
         self._gaps = {"param_alignment_paddings": gaps} if any(map(any, gaps)) else {}
-        self._scaler = _loss_scaler(target, carrier.loss_scaler() if catalog.training.precision == "fp16" else {})
+        self._scaler = _loss_scaler(target, passthrough.loss_scaler() if catalog.training.precision == "fp16" else {})
 
     def name(self, rank: int) -> str:
         return f"{'bf16_' if self._target.precision == 'bf16' else ''}zero_pp_rank_{rank}_mp_rank_00_optim_states.pt"
@@ -81,10 +86,10 @@ class OptimizerFiles:
         return {"optimizer_state_dict": tree, "ds_config": self._config, "ds_version": self._version}
 
     def _hyperparameters(self, saved: dict[str, Json]) -> dict[str, Any]:
-        """They replace the configured ones wholesale, so they must be all that the resuming optimizer reads."""
+        """Loading replaces all of a group's hyperparameters, so every one that the optimizer reads must be here."""
         if "lr" not in saved:
             saved = self._configured_hyperparameters() | saved
-        group = {key: _restored(value) for key, value in saved.items()}
+        group = {key: _from_json(value) for key, value in saved.items()}
         if self._target.uses_own_adam and "betas" in group:
             group.setdefault("bias_correction", True)
         return group
@@ -95,15 +100,16 @@ class OptimizerFiles:
         if type(params) is not dict or any(params.get(key, "auto") == "auto" for key in needed):
             raise ExportRefused(
                 f"{self._path} holds no hyperparameters, as with elastic_checkpoint, and DeepSpeed needs them. "
-                f"Give a --ds-config whose optimizer.params has {some(needed)}.",
+                f"Give a config whose optimizer.params has {some(needed)}, as {option('ds_config')}.",
                 "optimizer_unavailable",
+                option="ds_config",
             )
         self._warnings.append("The checkpoint holds no hyperparameters, so every group gets those of the config.")
         return {key: value for key, value in params.items() if key not in ("torch_adam", "adam_w_mode")}
 
 
 def _scalars(buffer: Buffer, group: PlannedGroup) -> dict[str, Any]:
-    """DeepSpeed's kernels need a plain step, and torch makes a tensor of one, except as the helper of Muon."""
+    """`step` stays an int, which DeepSpeed's kernels need and torch converts. Muon's inner torch Adam does not."""
     if {"use_muon", "foreach"} <= group.hyperparameters.keys() and type(step := buffer.scalars.get("step")) is int:
         return buffer.scalars | {"step": scalar(step)}
     return buffer.scalars
@@ -121,8 +127,8 @@ def _slices(buffer: Buffer, rank: int) -> Opaque:
     )
 
 
-def _restored(value: Json) -> Any:
-    """What the catalog had to spell as JSON."""
+def _from_json(value: Json) -> Any:
+    """Undo the catalog's conversion of a value to JSON."""
     if type(value) is list:
         return tuple(value)
     if type(value) is str and value.startswith("torch.") and value[6:].isidentifier():
@@ -131,7 +137,7 @@ def _restored(value: Json) -> Any:
 
 
 def _loss_scaler(target: Target, saved: dict[str, Any]) -> Opaque:
-    """The saved scaler replaces the configured one, so it is the config's, advanced to where the run was."""
+    """Loading replaces the entire scaler, so this has the config's settings and the source's scale and counters."""
 
     def configured(key: str, default: Any) -> Any:
         value = lookup(target.config, "fp16", key)

@@ -1,4 +1,4 @@
-"""Tensors that are yet to be written: a storage is a list of runs of the source's elements, with zeros between."""
+"""Tensors for `plan_torch_file`. They hold no data: a storage lists ranges of source tensors, with zeros between."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ..catalog import DType, Tensor, row_major_strides
-from ..formats.torchfile import Name
-from ..formats.torchfile.values import STORAGE_DTYPES
+from ...catalog import DType, Tensor, row_major_strides
+from .inert import Name
 from .pickling import Call, ordered_dict
+from .values import STORAGE_DTYPES
 
 _CLASSES = {dtype: Name("torch", name) for name, dtype in STORAGE_DTYPES.items() if name != "UntypedStorage"}
 _UNTYPED = Name("torch.storage", "UntypedStorage")
@@ -20,7 +20,7 @@ _NO_HOOKS = ordered_dict({})
 
 
 class Run(NamedTuple):
-    """Elements `start` to `stop` of `source`, which go to `position` in the storage."""
+    """Elements `start` to `stop` of `source`, which are written at `position` in the storage."""
 
     position: int
     source: Tensor
@@ -33,7 +33,7 @@ class NewStorage:
     dtype: DType
     length: int
     runs: Sequence[Run] = ()
-    literal: bytes | None = None  # its contents, in place of runs
+    literal: bytes | None = None  # its bytes, used instead of `runs`
 
     def persistent_id(self, key: str) -> tuple[Any, ...]:
         if self.dtype in _CLASSES:
@@ -41,7 +41,7 @@ class NewStorage:
         return ("storage", _UNTYPED, key, "cpu", self.length * self.dtype.size)
 
     def tensor(self, shape: tuple[int, ...] | None = None) -> NewTensor:
-        """All of it, flat unless a shape is given."""
+        """A tensor over the entire storage, flat unless a shape is given."""
         return NewTensor(self, (self.length,) if shape is None else shape)
 
 

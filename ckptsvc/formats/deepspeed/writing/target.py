@@ -1,4 +1,4 @@
-"""The settings of the resuming run that decide where DeepSpeed looks for each element."""
+"""The settings of the resuming run that decide the layout of its checkpoint."""
 
 from __future__ import annotations
 
@@ -7,13 +7,13 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from .. import limits
-from ..catalog import Catalog, DType, Json, Training
-from ..errors import ExportRefused, UsageError
-from ..formats.deepspeed.batch_size import configured_batch, global_batch_size, nearest_batch
-from ..formats.torchfile.fields import lookup
-from ..offload import offload_device
-from ..wording import some
+from .... import limits
+from ....catalog import Catalog, DType, Json, Training
+from ....errors import ExportRefused, UsageError
+from ....offload import offload_device
+from ....wording import option, some
+from ...torchfile.fields import lookup
+from ..batch_size import configured_batch, global_batch_size, nearest_batch
 
 _DTYPES = {"bf16": DType.BF16, "fp16": DType.F16, "fp32": DType.F32}
 _ZERO = "zero_optimization"
@@ -40,13 +40,13 @@ class Target:
 
     @property
     def uses_bf16_optimizer(self) -> bool:
-        """DeepSpeed has another optimizer class for this case, which neither reorders nor aligns."""
+        """DeepSpeed has another optimizer class for this case, which neither reorders nor pads parameters."""
         accumulates_in_fp32 = lookup(self.config, "data_types", "grad_accum_dtype") == "fp32"
         return (self.stage, self.precision) == (1, "bf16") and accumulates_in_fp32 and not self.offloads
 
     @property
     def uses_own_adam(self) -> bool:
-        """DeepSpeed's kernels rather than torch's Adam."""
+        """Whether the run uses DeepSpeed's Adam kernels rather than torch's Adam."""
         named = str(lookup(self.config, "optimizer", "type")).lower() in _KERNEL_ADAMS
         if named:
             return not lookup(self.config, "optimizer", "params", "torch_adam")
@@ -92,14 +92,15 @@ class Target:
 
 
 def plan_target(catalog: Catalog, world_size: int, stage: int | None, given: dict[str, Any] | None) -> Target:
-    """Without a `given` config, the run is taken to go on with its own."""
+    """Without a `given` config, the source's config is used."""
     if type(world_size) is not int or not 1 <= world_size <= limits.RANKS:
-        raise UsageError(f"--world-size takes a number of ranks from 1 to {limits.RANKS:,}, not {world_size!r}.")
+        message = f"{option('world_size')} takes a number of ranks from 1 to {limits.RANKS:,}, not {world_size!r}."
+        raise UsageError(message, option="world_size")
     _require_data_parallel(catalog)
     training = catalog.training
     config = dict(training.config) if given is None else given
     if given is not None:
-        _check(given)
+        _require_supported(given)
     target = Target(world_size, _stage(training, stage, given), _precision(training, given), config)
     settings = target.settings
     settings[f"{_ZERO}.stage"] = target.stage
@@ -114,7 +115,9 @@ def plan_target(catalog: Catalog, world_size: int, stage: int | None, given: dic
             settings[f"{_ZERO}.parameter_alignment"] = True
     if offload_device(config, "optimizer", target.stage) == "nvme":
         settings[f"{_ZERO}.offload_optimizer.device"] = "cpu"
-        target.warnings.append("The output has no swap files, so the run must resume with its optimizer off NVMe.")
+        target.warnings.append(
+            "The output has no swap files, so the run must offload its optimizer to the CPU, not NVMe."
+        )
     if given is None and _count(config, _ZERO, "mics_shard_size"):
         settings[f"{_ZERO}.mics_shard_size"] = -1
     if given is None and lookup(config, "checkpoint", "load_universal"):
@@ -134,18 +137,18 @@ def _require_data_parallel(catalog: Catalog) -> None:
         kinds = ["a pipeline module"]
     if kinds or catalog.format not in ("deepspeed", "native"):
         what = f"was saved with {some(kinds)}" if kinds else f"is in the format {catalog.format!r}"
-        cure = "`ckptsvc convert --optimizer` gives all its state by name."
+        hint = f"To get its state by parameter name, convert it with {option('optimizer', True)}."
         raise ExportRefused(
             f"{catalog.path} {what}, and reshard takes data-parallel checkpoints of DeepSpeed or of this runtime. "
-            + ("Give the one that it was exported from." if catalog.format == "safetensors" else cure),
+            + ("Give the one that it was exported from." if catalog.format == "safetensors" else hint),
             "not_data_parallel",
         )
     catalog.require_optimizer_names()
 
 
-def _check(given: dict[str, Any]) -> None:
+def _require_supported(given: dict[str, Any]) -> None:
     if type(given.get(_ZERO, {})) is not dict:
-        raise UsageError(f'In --ds-config, {_ZERO} must be an object, such as {{"stage": 2}}.')
+        raise _bad_config(f'must have an object for {_ZERO}, such as {{"stage": 2}}.')
     refused = {
         "NVMe offload of the optimizer": offload_device(given, "optimizer", stage=3) == "nvme",
         "MiCS": _count(given, _ZERO, "mics_shard_size"),
@@ -154,24 +157,25 @@ def _check(given: dict[str, Any]) -> None:
         "expert parallelism": _flag(given, "expert_parallel", "enabled"),
     }
     if feature := next((feature for feature, asked in refused.items() if asked), None):
-        raise UsageError(f"--ds-config asks for {feature}, which reshard does not lay a checkpoint out for. Remove it.")
+        raise _bad_config(f"asks for {feature}, which reshard cannot write a checkpoint for. Remove it.")
 
 
 def _stage(training: Training, stage: int | None, given: dict[str, Any] | None) -> int:
     configured = lookup(given, _ZERO, "stage")
     configured = None if configured in (None, "auto") else _count(given, _ZERO, "stage") or 0
     if None not in (stage, configured) and stage != configured:
-        raise UsageError(f"--stage is {stage}, and --ds-config has stage {configured}. Make them agree.")
+        raise _bad_config(f"has stage {configured}, and {option('stage')} is {stage}. Make them agree.")
     if given is not None and stage is None and lookup(given, _ZERO, "stage") is None:
-        raise UsageError(f"--ds-config has no {_ZERO}.stage, so DeepSpeed would run without ZeRO. Add it.")
+        raise _bad_config(f"has no {_ZERO}.stage, so DeepSpeed would run without ZeRO. Add it.")
     chosen = next((choice for choice in (stage, configured, training.stage) if choice is not None), None)
     if type(chosen) is not int or chosen not in (1, 2, 3):
-        raise UsageError(f"reshard writes ZeRO stages 1, 2 and 3, not stage {chosen!r}. Choose one with --stage.")
+        message = f"reshard writes ZeRO stages 1, 2 and 3, not stage {chosen!r}. Choose one with {option('stage')}."
+        raise UsageError(message, option="stage")
     return chosen
 
 
 def _precision(training: Training, given: dict[str, Any] | None) -> str:
-    """The Hugging Face Trainer fills in "auto", which is then taken to come out as it did before."""
+    """The Hugging Face Trainer fills in "auto", which is assumed to mean the source's precision."""
     before = training.precision if training.precision in _DTYPES else "fp32"
     if given is None:
         return str(before)
@@ -181,18 +185,19 @@ def _precision(training: Training, given: dict[str, Any] | None) -> str:
         if precision == before if automatic else _flag(given, block, "enabled"):
             chosen.add(precision)
     if len(chosen) > 1:
-        raise UsageError("--ds-config enables both bf16 and fp16. Choose one.")
+        raise _bad_config("enables both bf16 and fp16. Choose one.")
     return chosen.pop() if chosen else "fp32"
 
 
 def _plan_batch(target: Target, training: Training, given: dict[str, Any] | None) -> None:
-    """The accumulation, and if need be a smaller micro batch, that keep the global batch size."""
-    sharing = _count(target.config, "sequence_parallel_size") or 1
-    replicas, rest = divmod(target.world_size, sharing)
+    """Keep the global batch size by changing the accumulation steps and, if necessary, the micro batch size."""
+    sequence_ranks = _count(target.config, "sequence_parallel_size") or 1
+    replicas, rest = divmod(target.world_size, sequence_ranks)
     if rest:
         raise UsageError(
-            f"The config has a sequence_parallel_size of {sharing}, and --world-size must be a multiple of it. Count "
-            "all the ranks, or give another --ds-config."
+            f"The config has a sequence_parallel_size of {sequence_ranks}, and {option('world_size')} must be a "
+            f"multiple of it. Count all the ranks, or give another config as {option('ds_config')}.",
+            option="world_size",
         )
     if not (size := global_batch_size(training)):
         target.warnings.append("The checkpoint does not record its batch size, so no accumulation is suggested.")
@@ -210,7 +215,11 @@ def _plan_batch(target: Target, training: Training, given: dict[str, Any] | None
             f"nearest, {batch.size:,}."
         )
     elif asked not in (None, size):
-        target.warnings.append(f"--ds-config gives a global batch size of {asked:,}, where the run had {size:,}.")
+        target.warnings.append(f"The config gives a global batch size of {asked:,}, but the run had {size:,}.")
+
+
+def _bad_config(problem: str) -> UsageError:
+    return UsageError(f"The config given as {option('ds_config')} {problem}", option="ds_config")
 
 
 def _count(config: Any, *path: str) -> int | None:

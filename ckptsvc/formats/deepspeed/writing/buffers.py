@@ -1,26 +1,26 @@
-"""The flat buffers of the resuming run, and each rank's partition of them. Pure: no file is read."""
+"""The flat buffers of the resuming run, and each rank's partition of them. No file is read."""
 
 from __future__ import annotations
 
 import json
 from bisect import bisect_left, bisect_right
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cached_property
 from itertools import groupby, pairwise
 
-from ..catalog import WEIGHT, Catalog, DType, Json, Parameter, partition_numel
-from ..errors import ExportRefused
-from ..formats.deepspeed.zero.partitions import (
+from ....catalog import WEIGHT, Catalog, DType, Json, Parameter, partition_numel
+from ....errors import ExportRefused
+from ....wording import some
+from ...torchfile.new_tensors import NewStorage, Run
+from ..zero.partitions import (
     MOMENTUM,
     BufferPlan,
     plan_concatenated,
     plan_even_split,
     round_robin_order,
 )
-from ..wording import some
-from .storages import NewStorage, Run
 from .target import Target
 
 
@@ -30,14 +30,14 @@ class Buffer:
 
     parameters: list[Parameter]  # in storage order
     plan: BufferPlan
-    gaps: list[int]
+    gaps: list[int]  # the alignment padding after each parameter
     states: list[str]
     scalars: dict[str, Json]
-    whole_momentum: bool
-    dtype: DType  # in which the run computes with them
+    full_momentum: bool  # Muon keeps the entire momentum of each parameter that a rank has a part of
+    dtype: DType  # the dtype of the forward pass
 
     def ranges(self, rank: int) -> Iterator[tuple[Parameter, int, int, int]]:
-        """Each parameter with a part in this rank's partition: where the part begins there, its start and its stop."""
+        """(parameter, position, start, stop): its elements start to stop lie at this position in the partition."""
         plan = self.plan
         near = range(len(self.parameters))
         if plan.piece_lengths is None:
@@ -57,7 +57,7 @@ class Buffer:
     def partition(self, state: str, rank: int) -> NewStorage:
         held = list(self.ranges(rank))
         length = self.plan.length
-        if state == MOMENTUM and self.whole_momentum:
+        if state == MOMENTUM and self.full_momentum:
             touched, held, length = held, [], 0
             for parameter, *_ in touched:
                 held.append((parameter, length, 0, parameter.weight.numel))
@@ -84,12 +84,11 @@ class PlannedGroup:
     buffers: list[Buffer]
 
 
-def plan_groups(catalog: Catalog, target: Target, in_fp32: Collection[str], warnings: list[str]) -> list[PlannedGroup]:
-    """`in_fp32` names the parameters that the source's 16-bit run kept in fp32."""
+def plan_groups(catalog: Catalog, target: Target, warnings: list[str]) -> list[PlannedGroup]:
     trained = _trained_by_group(catalog)
     if not any(trained):
         raise ExportRefused(
-            f"{catalog.path} holds no optimizer state to resume from. Use `ckptsvc convert`, and start a new run from "
+            f"{catalog.path} holds no optimizer state to resume from. Convert it, and start a new run from "
             "its weights.",
             "optimizer_unavailable",
         )
@@ -98,14 +97,14 @@ def plan_groups(catalog: Catalog, target: Target, in_fp32: Collection[str], warn
     planned = []
     for group, parameters in zip(catalog.groups, trained, strict=True):
         if parameters or keeps_empty:
-            parts = _split_by_dtype(catalog, parameters, target, in_fp32, warnings)
+            parts = _split_by_dtype(catalog, parameters, target, warnings)
             uses_muon = bool(group.hyperparameters.get("use_muon"))
             planned.append(PlannedGroup(dict(group.hyperparameters), _plan_buffers(parts, uses_muon, target, warnings)))
     return planned
 
 
 def _trained_by_group(catalog: Catalog) -> list[list[Parameter]]:
-    """In the order in which the source's optimizer held them. DeepSpeed sets empty parameters aside."""
+    """In the order in which the source's optimizer held them. DeepSpeed leaves empty parameters out."""
     members: list[list[Parameter]] = [[] for _ in catalog.groups]
     for parameter in catalog.stored:
         if parameter.group is not None and parameter.weight.numel:
@@ -117,11 +116,11 @@ def _trained_by_group(catalog: Catalog) -> list[list[Parameter]]:
 
 
 def _split_by_dtype(
-    catalog: Catalog, parameters: list[Parameter], target: Target, in_fp32: Collection[str], warnings: list[str]
+    catalog: Catalog, parameters: list[Parameter], target: Target, warnings: list[str]
 ) -> dict[DType, list[Parameter]]:
-    """Stage 3 puts a group's fp32 parameters behind its 16-bit ones, so the order that the script gave is lost."""
-    runs = [(wide, list(run)) for wide, run in groupby(parameters, lambda parameter: parameter.name in in_fp32)]
-    was_split = [wide for wide, _ in runs] == [False, True]
+    """Stage 3 puts a group's fp32 parameters after its 16-bit ones, so the order that the script gave is lost."""
+    runs = [(in_fp32, list(run)) for in_fp32, run in groupby(parameters, lambda parameter: parameter.trained_in_fp32)]
+    was_split = [in_fp32 for in_fp32, _ in runs] == [False, True]
     kept = {parameter.name for parameter in runs[-1][1]} if was_split else set()
     patterns, wanted = target.fp32_patterns, kept
     if not target.splits_by_dtype:
@@ -129,14 +128,14 @@ def _split_by_dtype(
     elif patterns is not None:
         wanted = {p.name for p in parameters if any(fnmatchcase(p.name, pattern) for pattern in patterns)}
     if was_split and wanted != kept:
-        parameters = _interleaved(catalog, [run for _, run in runs], warnings)
+        parameters = _in_model_order(catalog, [run for _, run in runs], warnings)
     parts: dict[DType, list[Parameter]] = {target.dtype: [], DType.F32: []}
     for parameter in parameters:
         parts[DType.F32 if parameter.name in wanted else target.dtype].append(parameter)
     return parts
 
 
-def _interleaved(catalog: Catalog, runs: Sequence[list[Parameter]], warnings: list[str]) -> list[Parameter]:
+def _in_model_order(catalog: Catalog, runs: Sequence[list[Parameter]], warnings: list[str]) -> list[Parameter]:
     places = {name: place for place, name in enumerate(catalog.parameters)}
     problem = (
         f"Stage 3 kept {some([p.name for p in runs[-1]], 3)} in fp32 and did not record where in the group they were"
@@ -154,7 +153,7 @@ def _plan_buffers(
     parts: dict[DType, list[Parameter]], uses_muon: bool, target: Target, warnings: list[str]
 ) -> list[Buffer]:
     states, scalars = _common_state([parameter for part in parts.values() for parameter in part], warnings)
-    whole = uses_muon and target.stage < 3 and not (target.offloads or target.uses_bf16_optimizer)
+    full_momentum = uses_muon and target.stage < 3 and not (target.offloads or target.uses_bf16_optimizer)
     buffers = []
     for dtype, parameters in parts.items():
         for members in _sub_groups(parameters, target):
@@ -164,7 +163,7 @@ def _plan_buffers(
                 plan = plan_even_split(counts, target.world_size)
             else:
                 plan = plan_concatenated(counts, gaps, target.world_size)
-            buffers.append(Buffer(members, plan, gaps, states, scalars, whole, dtype))
+            buffers.append(Buffer(members, plan, gaps, states, scalars, full_momentum, dtype))
     return buffers
 
 
@@ -187,14 +186,14 @@ def _common_state(parameters: list[Parameter], warnings: list[str]) -> tuple[lis
     odd = [f"{p.name}.{state}" for p in parameters for state, t in p.states.items() if t.shape != p.weight.shape]
     if odd or WEIGHT in states:
         raise ExportRefused(
-            f"ZeRO cannot partition {some(odd, 3)}, which do not have their parameters' shapes. Go on without ZeRO.",
+            f"ZeRO cannot partition {some(odd, 3)}, which do not have their parameters' shapes. Resume without ZeRO.",
             "optimizer_unavailable",
         )
     if fresh := [parameter.name for parameter in parameters if len(parameter.states) < len(states)]:
         warnings.append(f"The checkpoint has no optimizer state for {some(fresh, 4)}, which starts from zero.")
     counted = [parameter for parameter in parameters if parameter.scalars]
     scalars = dict(max(counted, key=lambda parameter: parameter.step or 0).scalars) if counted else {}
-    highest = json.dumps(scalars, sort_keys=True)  # in which NaN equals NaN
+    highest = json.dumps(scalars, sort_keys=True)  # compared as JSON, so that NaN equals NaN
     unequal = (parameter for parameter in counted if parameter.scalars != scalars)
     if behind := [p.name for p in unequal if json.dumps(dict(p.scalars), sort_keys=True) != highest]:
         warnings.append(f"DeepSpeed keeps one step count for a group, so {some(behind, 4)} take their group's highest.")

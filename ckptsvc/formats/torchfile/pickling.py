@@ -1,4 +1,4 @@
-"""Writing a pickle from the inert values that our interpreter reads, so that no class has to exist here."""
+"""Writing a pickle without torch or DeepSpeed installed. Classes are given as `Name`, and objects as `Opaque`."""
 
 from __future__ import annotations
 
@@ -7,14 +7,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..errors import ExportRefused
-from ..formats.torchfile import STAND_IN, Name, Opaque
+from ...errors import ExportRefused
+from .inert import STAND_IN, Name, Opaque
 
 _CONSTANTS = {None: b"N", True: b"\x88", False: b"\x89"}
 
 
 class Call(ABC):
-    """A value of ours that is pickled as one call. A file has many, so none is spelled out or remembered for long."""
+    """A value that is pickled as one function call. It is expanded only while it is written, to save memory."""
 
     __slots__ = ()
 
@@ -24,12 +24,12 @@ class Call(ABC):
 
 
 def dumps(root: Any, persistent_id: Callable[[Any], tuple[Any, ...] | None]) -> bytes:
-    """Protocol 2, as torch.save writes. `persistent_id` answers for what is stored outside the pickle."""
+    """Protocol 2, as torch.save writes. `persistent_id` works as in `pickle.Pickler`."""
     writer = _Writer(persistent_id)
     try:
         writer.save(root)
     except RecursionError:
-        raise _cannot_carry("a tuple or an argument that contains itself") from None
+        raise _cannot_pickle("a tuple or an argument that contains itself") from None
     return b"\x80\x02" + bytes(writer.out) + b"."
 
 
@@ -42,9 +42,9 @@ def instance(module: str, name: str, attributes: dict[str, Any]) -> Opaque:
     return Opaque(Name(module, name), (), attributes, bare=True)
 
 
-def _cannot_carry(what: str) -> ExportRefused:
+def _cannot_pickle(what: str) -> ExportRefused:
     return ExportRefused(
-        f"The client state holds {what}, which cannot be written again. Save the checkpoint without it.",
+        f"The client state holds {what}, which cannot be copied. Save the checkpoint without it.",
         "client_state_unsupported",
     )
 
@@ -53,7 +53,7 @@ class _Writer:
     def __init__(self, persistent_id: Callable[[Any], tuple[Any, ...] | None]) -> None:
         self.out = bytearray()
         self._persistent_id = persistent_id
-        self._memo: dict[int, tuple[int, Any]] = {}  # by id; the value is held so that no other takes its id
+        self._memo: dict[int, tuple[int, Any]] = {}  # by id; holding the value keeps its id from being reused
 
     def save(self, value: Any) -> None:
         kind, out = type(value), self.out
@@ -66,29 +66,29 @@ class _Writer:
         elif id(value) in self._memo:
             out += b"j" + struct.pack("<I", self._memo[id(value)][0])
         elif (identity := self._persistent_id(value)) is not None:
-            self._unshared(identity)
+            self._temporary_tuple(identity)
             out += b"Q"
         elif isinstance(value, Call):
             function, arguments = value.reduce()
             self.save(function)
-            self._unshared(arguments)
+            self._temporary_tuple(arguments)
             out += b"R"
         elif kind in (list, dict):
             out += b"]" if kind is list else b"}"
-            self._remember(value)
+            self._memoize(value)
             self._fill(value if kind is list else [item for pair in value.items() for item in pair], kind is dict)
         elif kind is Opaque:
             self._object(value)
         else:
             self._immutable(value)
-            self._remember(value)
+            self._memoize(value)
 
-    def _unshared(self, items: tuple[Any, ...]) -> None:
-        """A tuple that nothing else refers to, nor to the tuples in it."""
+    def _temporary_tuple(self, items: tuple[Any, ...]) -> None:
+        """Write a tuple, and the tuples in it, without memoizing them."""
         self.out += b"("
         for item in items:
             if type(item) is tuple:
-                self._unshared(item)
+                self._temporary_tuple(item)
             else:
                 self.save(item)
         self.out += b"t"
@@ -121,7 +121,7 @@ class _Writer:
         elif kind.__module__.partition(".")[0] == "numpy":  # arrays in the runtime's client state
             self.save(Opaque(*value.__reduce__()))
         else:
-            raise _cannot_carry(f"a value of the kind {value.name if kind is Name else kind.__name__}")
+            raise _cannot_pickle(f"a value of the kind {value.name if kind is Name else kind.__name__}")
 
     def _object(self, value: Opaque) -> None:
         if value.maker == STAND_IN:
@@ -130,7 +130,7 @@ class _Writer:
         self.save(value.maker)
         self.save(value.arguments)
         self.out += b"\x81" if value.bare else b"R"
-        self._remember(value)
+        self._memoize(value)
         self._fill(value.contents, value.keyed)
         if value.state is not None:
             self.save(value.state)
@@ -143,6 +143,6 @@ class _Writer:
                 self.save(item)
             self.out += b"u" if keyed else b"e"
 
-    def _remember(self, value: Any) -> None:
+    def _memoize(self, value: Any) -> None:
         number, _ = self._memo.setdefault(id(value), (len(self._memo), value))
         self.out += b"r" + struct.pack("<I", number)

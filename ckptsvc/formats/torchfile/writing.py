@@ -1,4 +1,4 @@
-"""A `torch.save` file as a plan. Its data is made in blocks on any thread, and its zip records after that."""
+"""Planning a `torch.save` file: an uncompressed zip with a pickle, and one member for each storage."""
 
 from __future__ import annotations
 
@@ -10,17 +10,18 @@ from typing import Any
 
 from zlib_ng.zlib_ng import crc32
 
-from ..formats.torchfile.values import Storage
-from ..planned import Entry, Output, PlannedFile
+from ...planned import Entry, Output, PlannedFile
+from .new_tensors import NewStorage
 from .pickling import dumps
-from .storages import NewStorage
+from .values import Storage
 
 _ALIGNMENT = 64
 _LOCAL = struct.Struct("<4sHHHHHLLLHH")
 _CENTRAL = struct.Struct("<4sHHHHHHLLLHHHHHLL")
 _ZIP64_VERSION = 45
-_FIRST_OF_1980 = 0x21
-_IN_ZIP64 = _NARROW_BELOW = 0xFFFFFFFF
+_DATE = 0x21  # 1 January 1980, so that the output is reproducible
+_IN_ZIP64 = 0xFFFFFFFF  # in a 32-bit field, says that the value is in the zip64 field
+_ZIP64_FROM = _IN_ZIP64
 
 
 @dataclass(slots=True)
@@ -29,10 +30,10 @@ class _Member:
     header_offset: int
     size: int
     crc: int = 0
-    start: int = field(init=False)  # of its data: behind the header, its zip64 field and a field of padding
+    start: int = field(init=False)  # of its data, after the header, any zip64 field, and padding
 
     def __post_init__(self) -> None:
-        unpadded = self.header_offset + _LOCAL.size + len(self.name) + 20 * (self.size >= _NARROW_BELOW) + 4
+        unpadded = self.header_offset + _LOCAL.size + len(self.name) + 20 * (self.size >= _ZIP64_FROM) + 4
         self.start = unpadded + -unpadded % _ALIGNMENT
 
     @property
@@ -47,7 +48,7 @@ class _Member:
 
     def central_header(self) -> bytes:
         extra = _zip64_field(self.size, self.size, self.header_offset)
-        place = _narrow(self.header_offset)
+        place = _32_bit_field(self.header_offset)
         return (
             _CENTRAL.pack(b"PK\x01\x02", _ZIP64_VERSION, *self._common(), len(extra), 0, 0, 0, 0, place)
             + self.name
@@ -55,16 +56,16 @@ class _Member:
         )
 
     def _common(self) -> tuple[int, ...]:
-        size = _narrow(self.size)
-        return _ZIP64_VERSION, 0, 0, 0, _FIRST_OF_1980, self.crc, size, size, len(self.name)
+        size = _32_bit_field(self.size)
+        return _ZIP64_VERSION, 0, 0, 0, _DATE, self.crc, size, size, len(self.name)
 
 
-def _narrow(value: int) -> int:
-    return value if value < _NARROW_BELOW else _IN_ZIP64
+def _32_bit_field(value: int) -> int:
+    return value if value < _ZIP64_FROM else _IN_ZIP64
 
 
 def _zip64_field(*values: int) -> bytes:
-    wide = [value for value in values if value >= _NARROW_BELOW]
+    wide = [value for value in values if value >= _ZIP64_FROM]
     return struct.pack(f"<HH{len(wide)}Q", 1, 8 * len(wide), *wide) if wide else b""
 
 
@@ -91,7 +92,7 @@ class _ZipRecords:
         versions = (_ZIP64_VERSION, _ZIP64_VERSION)
         end64 = struct.pack("<4sQHHLLQQQQ", b"PK\x06\x06", 44, *versions, 0, 0, count, count, len(entries), start)
         locator = struct.pack("<4sLQL", b"PK\x06\x07", 0, start + len(entries), 1)
-        narrow = (min(count, 0xFFFF), min(count, 0xFFFF), len(entries), _narrow(start))
+        narrow = (min(count, 0xFFFF), min(count, 0xFFFF), len(entries), _32_bit_field(start))
         return entries + end64 + locator + struct.pack("<4sHHHHLLH", b"PK\x05\x06", 0, 0, *narrow, 0)
 
 
