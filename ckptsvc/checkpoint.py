@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from . import descriptions
 from .catalog import WEIGHT
-from .export.safetensors import cut_rows
 from .formats import ReadOptions, Source, open_source
+from .formats.safetensors.plan import cut_rows
 from .options import ExportOptions, PathLike, Rows, as_path, as_slice
 from .planned import Output
 from .reading import ChecksumVerifier, TensorReader, UnreadBytes
@@ -34,7 +34,7 @@ def open(
     JSON file that says how tensor-parallel pieces join, if the checkpoint does not. `key` picks one of several state
     dicts or models, such as "ema".
     """
-    options, store = read_options(ExportOptions.of(locals())), Store()
+    options, store = read_options(ExportOptions.for_reading(locals())), Store()
     return Checkpoint(store, open_source(store, as_path(source), tag, step, options))
 
 
@@ -46,7 +46,7 @@ def read_options(options: ExportOptions) -> ReadOptions:
 class Checkpoint:
     """What `open` returns. Iterating yields every name of the model's state dict.
 
-    It holds no file open, and threads may share it.
+    It keeps no file open, and is safe to share between threads.
     """
 
     def __init__(self, store: Store, source: Source) -> None:
@@ -68,7 +68,7 @@ class Checkpoint:
 
     @property
     def path(self) -> str:
-        """The step that was taken."""
+        """The path of the step that was opened."""
         return self._catalog.path
 
     @property
@@ -91,9 +91,9 @@ class Checkpoint:
         """A weight or one optimizer state in its full shape, or only `rows` of it. 16-bit floats come as float32."""
         import numpy as np
 
-        cut = None if rows is None else as_slice(rows)
+        row_slice = None if rows is None else as_slice(rows)
         tensor = self._catalog.tensor(name, state)
-        entry, _, start = cut_rows(Output.whole(name, tensor, tensor.dtype.widened), cut, name)
+        entry, _, start = cut_rows(Output.whole(name, tensor, tensor.dtype.widened), row_slice, name)
         values = np.empty(entry.shape, entry.dtype.full_name)
         verifier = ChecksumVerifier(self._catalog.checksums)
         with self._store.reader() as reader:

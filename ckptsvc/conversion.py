@@ -1,4 +1,4 @@
-"""`ckptsvc.convert`, and its sibling for one parameter."""
+"""`ckptsvc.convert`, and `save_state`, which exports one parameter for `ckptsvc get`."""
 
 from __future__ import annotations
 
@@ -56,8 +56,8 @@ def convert(
 ) -> Report:
     """Write a checkpoint as safetensors: a folder, or one file if `output` ends in .safetensors.
 
-    The keywords are the options of `ckptsvc convert`. `progress` is called with the bytes done and the bytes in all,
-    from any thread but never twice at once; if it raises, the conversion stops and leaves nothing behind.
+    The keywords are the options of `ckptsvc convert`. `progress` is called with the bytes done and the total bytes. It
+    may be called from any thread, but never concurrently. If it raises, the conversion stops and leaves no output.
     """
     options = ExportOptions.of(locals())
     _refuse_other_formats(as_path(output))
@@ -108,31 +108,31 @@ def save_state(
     path = output_path(output)
     if not path.endswith(SUFFIX):
         raise UsageError(f"{path} must end in {SUFFIX}: the arguments are SRC NAME OUT{SUFFIX}.")
-    cut = None if rows is None else parse_rows(rows)
-    plan = plan_parameter(checkpoint._catalog, name, os.path.basename(path), states, cut, dtype)
+    row_slice = None if rows is None else parse_rows(rows)
+    plan = plan_parameter(checkpoint._catalog, name, os.path.basename(path), states, row_slice, dtype)
     to = Destination(path, overwrite, one_file=True)
     return _run(checkpoint._store, checkpoint._source, plan, to, UnreadBytes.READ_IF_CHEAP, WriteOptions(fsync))
 
 
 def output_path(output: PathLike) -> str:
     if (path := as_path(output)) == "-":
-        raise UsageError("Output cannot go to stdout, as it is written in many places at once. Name a path.")
+        raise UsageError("Output cannot go to stdout, because its parts are written in parallel. Name a path.")
     return urls.absolute(path)
 
 
 def _refuse_other_formats(output: str) -> None:
-    """Habit from other converters would make a folder named pytorch_model.bin."""
+    """Otherwise a user who expects a torch file would get a folder named pytorch_model.bin."""
     if output.lower().endswith(_OTHER_FORMATS) and not os.path.exists(output):
         raise UsageError(
             f"{output} looks like a file of another format, and ckptsvc writes safetensors. Name a file that ends in "
-            f"{SUFFIX}, or a folder; if this is the folder's name, end it with a slash."
+            f"{SUFFIX}, or a folder. If this is the folder's name, end it with a slash."
         )
 
 
-def _run(store: Store, source: Source, plan: Plan, to: Destination, gaps: UnreadBytes, how: WriteOptions) -> Report:
+def _run(store: Store, source: Source, plan: Plan, to: Destination, unread: UnreadBytes, how: WriteOptions) -> Report:
     catalog = source.catalog
     to.refuse_source(source)
-    written = write(store, catalog, PlannedFiles.of(plan.files), to, gaps, how)
+    written = write(store, catalog, PlannedFiles.of(plan.files), to, unread, how)
     return Report(
         source=catalog.path,
         chosen=source.chosen,

@@ -98,6 +98,11 @@ class ExportOptions:
         """From a function's arguments or a parsed command line. Entries that are not export options are ignored."""
         return cls(**{name: keywords[name] for name in OPTIONS if name in keywords})._with_paths(as_path)
 
+    @classmethod
+    def for_reading(cls, keywords: Mapping[str, Any]) -> ExportOptions:
+        """Like `of`, but takes only the options that decide how a source is read."""
+        return cls.of({name: keywords[name] for name in OPTIONS if OPTIONS[name].for_reading and name in keywords})
+
     @property
     def given(self) -> dict[str, Any]:
         """The options that differ from their defaults."""

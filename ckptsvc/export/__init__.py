@@ -1,1 +1,1 @@
-"""From a catalog to safetensors: plan with plain values, then produce any byte range of the plan."""
+"""From a catalog to files: `plan` decides what they hold, without reading a tensor, and `write` writes them."""

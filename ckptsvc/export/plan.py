@@ -11,6 +11,8 @@ from dataclasses import dataclass, replace
 from ..catalog import WEIGHT, Catalog, DType
 from ..errors import ExportRefused
 from ..formats import Source
+from ..formats.safetensors import Safetensors
+from ..formats.safetensors.plan import plan_states
 from ..options import ExportOptions
 from ..planned import PlannedFile
 from ..storage import Store
@@ -18,7 +20,6 @@ from ..transforms import Context, transform
 from ..transforms.base import with_names
 from ..transforms.cast import cast, quantized
 from ..wording import option
-from . import safetensors
 from .assets import Assets, optimizer_file_in
 from .loader_warnings import loader_warnings
 
@@ -40,10 +41,7 @@ def plan_export(catalog: Catalog, options: ExportOptions, assets: Assets, file_n
     configs = assets.configs if file_name is None else replace(assets.configs, adapter=None)
     context = Context(catalog, options, configs)
     exported = transform(context)
-    if file_name is None:
-        files = safetensors.plan_folder(exported, options, assets.plan(options))
-    else:
-        files = [safetensors.plan_one_file(exported, options, file_name)]
+    files = Safetensors().plan_export(exported, options, [] if file_name else assets.plan(options), file_name)
     warnings = (*exported.warnings, *loader_warnings(exported, context, [file.name for file in files]))
     return Plan(tuple(files), exported, warnings + (tuple(assets.warnings) if file_name is None else ()))
 
@@ -65,7 +63,7 @@ def plan_parameter(
         state: weight_dtype if state == WEIGHT else catalog.tensor(name, state).dtype.widened
         for state in states or catalog.parameters[name].tensors
     }
-    file = safetensors.plan_parameter(catalog, name, file_name, dtypes, rows)
+    file = plan_states(catalog, name, file_name, dtypes, rows)
     return Plan((file,), with_names(replace(typed, missing={}), {name: name}), catalog.warnings)
 
 

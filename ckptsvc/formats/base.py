@@ -5,12 +5,16 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..catalog import Catalog, Checksums, Json, Tensor
 from ..errors import DamagedCheckpoint, Unsupported
 from ..planned import PlannedFiles
 from ..storage import File, Listing, Reader, Store
+
+if TYPE_CHECKING:
+    from ..options import ExportOptions
+    from ..planned import PlannedFile
 
 
 @dataclass(frozen=True)
@@ -121,6 +125,15 @@ class Format(ABC):
     def config_dirs(self, store: Store, path: str) -> list[str]:
         """Where the model's config and tokenizer may lie, the nearest first. The last is the run's folder."""
         return [path, path.rpartition("/")[0] or "/"]
+
+    def plan_export(
+        self, catalog: Catalog, options: ExportOptions, assets: Sequence[PlannedFile], file_name: str | None
+    ) -> list[PlannedFile]:
+        """For `convert`: lay out a transformed catalog as a folder with the assets, or as the one file `file_name`.
+
+        The file that a loader opens first, such as an index, comes last.
+        """
+        raise NotImplementedError
 
     def find_damage(self, store: Store, path: str, on_one_node: bool) -> Iterator[DamagedCheckpoint]:
         """Check each file by itself, for a step that does not open: `read` stops at the first error."""

@@ -13,8 +13,8 @@ from safetensors.numpy import load_file
 import ckptsvc
 from ckptsvc.catalog import Checksums, Extent
 from ckptsvc.export import threads
-from ckptsvc.export.safetensors import plan_one_file
 from ckptsvc.formats import open_source
+from ckptsvc.formats.safetensors.plan import plan_one_file
 from ckptsvc.formats.torchfile import archive, fields
 from ckptsvc.options import ExportOptions
 from ckptsvc.reading import ChecksumVerifier, TensorReader

@@ -7,10 +7,13 @@ from collections.abc import Iterator, Sequence
 
 from ...catalog import Catalog
 from ...errors import DamagedCheckpoint
+from ...options import ExportOptions
+from ...planned import PlannedFile
 from ...storage import Listing, Store
 from ..base import Format, ReadOptions
 from .conventions import MODEL, SUFFIX, stem_of
 from .header import damaged_headers
+from .plan import plan_folder, plan_one_file
 
 
 class Safetensors(Format):
@@ -24,6 +27,13 @@ class Safetensors(Format):
         from .reader import read_catalog
 
         return read_catalog(store, paths[0], options.key)
+
+    def plan_export(
+        self, catalog: Catalog, options: ExportOptions, assets: Sequence[PlannedFile], file_name: str | None
+    ) -> list[PlannedFile]:
+        if file_name is None:
+            return plan_folder(catalog, options, assets)
+        return [plan_one_file(catalog, options, file_name)]
 
     def is_listed(self, listing: Listing, is_root: bool) -> bool:
         """Many kinds of data are stored as safetensors, so only a model's usual file name counts."""

@@ -1,4 +1,4 @@
-"""Each option of `convert`, judged by the safetensors package."""
+"""Each option of `convert`, checked by loading the export with the safetensors package."""
 
 import json
 

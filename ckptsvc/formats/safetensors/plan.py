@@ -5,16 +5,41 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from typing import NamedTuple
 
-from ..catalog import Catalog, DType, Json, Parameter
-from ..documents import render
-from ..errors import ExportRefused, UsageError
-from ..formats.safetensors import conventions, optimizer_json
-from ..formats.safetensors.conventions import ADAPTER, INDEX_SUFFIX, MODEL, OPTIMIZER, OPTIMIZER_JSON, SUFFIX
-from ..options import ExportOptions
-from ..planned import Output, PlannedFile
-from ..wording import option
-from .files import ExportedTensor, safetensors_file
+from ...catalog import Catalog, DType, Json, Parameter, Tensor
+from ...documents import render
+from ...errors import ExportRefused, UsageError
+from ...options import ExportOptions
+from ...planned import Entry, Output, PlannedFile, PlannedTensor
+from ...wording import option
+from . import conventions, optimizer_json
+from .conventions import ADAPTER, INDEX_SUFFIX, MODEL, OPTIMIZER, OPTIMIZER_JSON, SUFFIX, state_key
+from .header import in_file_order, lay_out
+
+
+class ExportedTensor(NamedTuple):
+    """A complete weight or optimizer state. There can be 150,000, so it is four times smaller than `Output`."""
+
+    parameter: str
+    state: str | None
+    source: Tensor
+    dtype: DType
+
+    @property
+    def entry(self) -> Entry:
+        name = self.parameter if self.state is None else state_key(self.parameter, self.state)
+        return Entry(name, self.dtype, self.source.shape)
+
+    @property
+    def start(self) -> int:
+        return 0
+
+
+def safetensors_file(name: str, outputs: Sequence[PlannedTensor], metadata: Mapping[str, str]) -> PlannedFile:
+    ordered = in_file_order(outputs)
+    head, offsets = lay_out((output.entry for output in ordered), metadata)
+    return PlannedFile(name, head, ordered, offsets)
 
 
 def plan_folder(catalog: Catalog, options: ExportOptions, assets: Sequence[PlannedFile]) -> list[PlannedFile]:
@@ -40,7 +65,7 @@ def plan_one_file(catalog: Catalog, options: ExportOptions, name: str) -> Planne
     return safetensors_file(name, outputs, metadata)
 
 
-def plan_parameter(
+def plan_states(
     catalog: Catalog, name: str, file_name: str, dtypes: Mapping[str, DType], rows: slice | None
 ) -> PlannedFile:
     """The states in `dtypes` of one parameter, each under the state's own name."""
