@@ -83,7 +83,7 @@ class ParameterDetail(ParameterRow):
 
 
 def fields_of(value: Any) -> dict[str, Any]:
-    """A `default` for json.dumps. Unlike `asdict` it copies nothing, which counts with 100,000 rows."""
+    """A `default` for json.dumps. Unlike `asdict` it copies nothing, which matters with 100,000 rows."""
     return {each.name: getattr(value, each.name) for each in fields(value)}
 
 

@@ -1,6 +1,7 @@
-"""`ckptsvc.verify`, `stats` and `diff`, and their siblings for a whole run.
+"""`ckptsvc.verify`, `stats` and `diff`, and `verify_run` and `stats_over_steps` for all steps of a run.
 
-Analysis needs numpy, which a plain conversion must not wait for, so each function imports its own part.
+Each function imports its analysis module when it is called, so that a plain conversion does not load numpy.
+`progress` is called with the bytes done and the total bytes. For a run, both are those of the current step.
 """
 
 from __future__ import annotations
@@ -38,11 +39,11 @@ def verify(
     key: str | None = None,
     progress: Progress | None = None,
 ) -> Verification:
-    """Check every checksum and value of one step. Damage is not raised but reported, in `findings` and `verdict`."""
+    """Check every checksum and value of one step. Damage is reported in `findings` and `verdict`, and not raised."""
     from .analysis.runs import verify_unopened
     from .analysis.verify import verify_source
 
-    options = ExportOptions.of(locals())
+    options = ExportOptions.for_reading(locals())
     try:
         checkpoint = _opened(source, options, tag, step)
     except DamagedCheckpoint as error:
@@ -66,7 +67,7 @@ def verify_run(
     from .analysis.verify import verify_source
 
     store = Store()
-    path, steps = _list_run(store, run, ExportOptions.of(locals()), every_model=True)
+    path, steps = _list_run(store, run, ExportOptions.for_reading(locals()), every_model=True)
     return verify_steps(store, path, steps, partial(verify_source, store, progress=progress))
 
 
@@ -89,7 +90,7 @@ def stats(
     from .analysis.stats import measure
 
     check_order(sort)
-    checkpoint = _opened(source, ExportOptions.of({**locals(), "include": ()}), tag, step)
+    checkpoint = _opened(source, ExportOptions.for_reading(locals()), tag, step)
     result = measure(checkpoint._store, checkpoint._source, Selection.of(include, states), progress)
     return replace(result, tensors=ranked(result.tensors, sort))
 
@@ -108,14 +109,14 @@ def stats_over_steps(
 ) -> Series:
     """Follow tensors over the steps "FIRST:LAST" of a run, and flag weights that change by the factor `jump`.
 
-    An optimizer state must change by twice that.
+    An optimizer state is flagged if it changes by twice that factor.
     """
     from .analysis.selection import Selection
     from .analysis.series import StepRange, follow
     from .analysis.stats import measure
 
     wanted, selection, store = StepRange.parse(steps), Selection.of(include, states), Store()
-    path, listed = _list_run(store, run, ExportOptions.of(locals()))
+    path, listed = _list_run(store, run, ExportOptions.for_reading(locals()))
     return follow(path, listed, wanted, jump, lambda step: measure(store, step.open(), selection, progress))
 
 

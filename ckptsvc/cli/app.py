@@ -1,4 +1,4 @@
-"""Running a command, and how the process ends."""
+"""The entry point: run a command, and turn its errors into a message and an exit status."""
 
 import os
 import signal
@@ -12,7 +12,7 @@ from .arguments import Commands
 
 
 def main() -> None:
-    for number in (signal.SIGTERM, signal.SIGHUP):  # unwind as on Ctrl-C, so that nothing is left behind
+    for number in (signal.SIGTERM, signal.SIGHUP):  # clean up as on Ctrl-C, so that no partial output stays
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, lambda number, _: sys.exit(128 + number))
     if sys.stdout is None:  # closed by the shell
@@ -29,31 +29,31 @@ def all_commands() -> Commands:
 
 @front_end("cli")
 def run(words: list[str]) -> int:
-    failure = 1
+    failure_status = 1
     try:
-        command, given = all_commands().parse(words)
-        failure = command.failure
-        command.run(given)
+        command, args = all_commands().parse(words)
+        failure_status = command.failure_status
+        command.run(args)
         sys.stdout.flush()
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 128 + signal.SIGINT
     except BrokenPipeError:  # as in `ckptsvc inspect run | head`
-        terminal.drop_output()
+        terminal.discard_stdout()
         return 128 + signal.SIGPIPE
     except Exception as error:
         if os.environ.get("CKPTSVC_DEBUG") or not isinstance(error, CkptsvcError | OSError | MemoryError):
             traceback.print_exc()
-        terminal.fail(_explained(error), as_json="--json" in words)
-        return 2 if isinstance(error, UsageError) else failure
+        terminal.print_error(_as_ckptsvc_error(error), as_json="--json" in words)
+        return 2 if isinstance(error, UsageError) else failure_status
     return 0
 
 
-def _explained(error: Exception) -> CkptsvcError:
+def _as_ckptsvc_error(error: Exception) -> CkptsvcError:
     if isinstance(error, CkptsvcError):
         return error
     if isinstance(error, MemoryError):
         return CkptsvcError("Out of memory. Free some, or raise this process's limit.", "out_of_memory")
-    if isinstance(error, OSError):  # of the process's own surroundings, such as a full stdout or a deleted folder
+    if isinstance(error, OSError):  # such as a full stdout, or a working folder that was deleted
         return CkptsvcError(f"{error}. Check the working folder, and where the output is sent.", "system_error")
-    return CkptsvcError("This is a defect in ckptsvc. Please report it, with the lines above.", "internal_error")
+    return CkptsvcError("This is a bug in ckptsvc. Please report it, with the lines above.", "internal_error")

@@ -1,13 +1,13 @@
 """The parser, and the arguments that several commands share.
 
-argparse rather than typer, which loads pydantic: that would add half as much again to the time of a 2 GB conversion.
+This uses argparse because typer imports pydantic, which would make a 2 GB conversion take about 50% longer.
 """
 
 import difflib
-import re
-from argparse import ArgumentParser, HelpFormatter, Namespace
+from argparse import ArgumentError, ArgumentParser, HelpFormatter, Namespace
 from collections.abc import Callable, Iterable
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple, NoReturn
 
 from .. import checkpoint
@@ -17,23 +17,31 @@ from ..options import OPTIONS
 from ..wording import front_end, option
 
 READING = tuple(name for name, declared in OPTIONS.items() if declared.for_reading)
-_OPTION = re.compile(r"--[a-z][a-z-]*")
 
 
 class _Parser(ArgumentParser):
     def __init__(self, **options: Any) -> None:
         layout = partial(HelpFormatter, max_help_position=28)
-        # An abbreviation that works today would be a promise against every later option.
-        super().__init__(allow_abbrev=False, formatter_class=layout, **options)
+        # No abbreviations: a new option could make one ambiguous, and break a user's script.
+        super().__init__(allow_abbrev=False, exit_on_error=False, formatter_class=layout, **options)
 
-    def error(self, message: str) -> NoReturn:
-        """One line, like every other error, in place of argparse's screen of usage."""
-        advice = ""
-        if message.startswith("unrecognized") and (unknown := _OPTION.search(message.replace("_", "-"))):
-            advice = _suggestion(unknown[0], _OPTION.findall(self.format_usage()))
-        elif message.endswith("expected one argument") and (option := _OPTION.search(message)):
-            advice = f" Write a value that begins with - as {option[0]}=VALUE."
+    def error(self, message: str, advice: str = "") -> NoReturn:
+        """One line, like every other error, in place of argparse's usage text."""
         raise UsageError(f"{message[0].upper()}{message[1:]}.{advice} See `{self.prog} --help`.")
+
+    def parse(self, words: list[str]) -> Namespace:
+        """Options may stand between the positional arguments."""
+        try:
+            args, unknown = self.parse_known_intermixed_args(words)
+        except ArgumentError as error:
+            flag = error.argument_name
+            has_dash = any(word == flag and value.startswith("-") for word, value in pairwise(words))
+            self.error(str(error), f" Write a value that begins with - as {flag}=VALUE." if has_dash else "")
+        if unknown:
+            typed = next((word for word in unknown if word.startswith("--")), "").partition("=")[0].replace("_", "-")
+            flags = (flag for action in self._actions for flag in action.option_strings)
+            self.error(f"unrecognized arguments: {' '.join(unknown)}", _suggestion(typed, flags))
+        return args
 
 
 def _suggestion(word: str, known: Iterable[str]) -> str:
@@ -42,9 +50,10 @@ def _suggestion(word: str, known: Iterable[str]) -> str:
 
 
 class Command(NamedTuple):
-    parser: ArgumentParser
+    parser: _Parser
     run: Callable[[Namespace], None]
-    failure: int  # the exit status when it cannot do its work
+    example: str
+    failure_status: int  # the exit status after an error
 
 
 class Commands:
@@ -53,26 +62,26 @@ class Commands:
             prog="ckptsvc",
             description="Inspect sharded ZeRO checkpoints and reassemble them into safetensors.",
             epilog="`ckptsvc COMMAND --help` gives a command's options. "
-            "Exit status: 0 fine, 1 the checkpoint or the output is at fault, 2 wrong usage.",
+            "Exit status: 0 success, 1 a problem with the checkpoint or the output, 2 wrong usage.",
         )
         self._parser.add_argument("--version", action="version", version=f"ckptsvc {__version__}")
         self._subparsers = self._parser.add_subparsers(title="commands", metavar="COMMAND")
         self.by_name: dict[str, Command] = {}
 
     def add(
-        self, name: str, run: Callable[[Namespace], None], about: str, example: str, failure: int = 1
+        self, name: str, run: Callable[[Namespace], None], about: str, example: str, failure_status: int = 1
     ) -> ArgumentParser:
         epilog = f"Example: ckptsvc {name} {example}"
         parser = self._subparsers.add_parser(name, help=about, description=about, epilog=epilog)
-        self.by_name[name] = Command(parser, run, failure)
+        self.by_name[name] = Command(parser, run, example, failure_status)
         return parser
 
     def parse(self, words: list[str]) -> tuple[Command, Namespace]:
         if not words:
             self._parser.exit(2, self._parser.format_help())
         name, *rest = [*words[1:2], "--help"] if words[0] == "help" else words
-        if command := self.by_name.get(name):  # its own parser lets options stand between the arguments
-            return command, command.parser.parse_intermixed_args(rest)
+        if command := self.by_name.get(name):
+            return command, command.parser.parse(rest)
         if name in ("-h", "--help", "--version"):
             self._parser.parse_args([name])
         advice = _suggestion(name, self.by_name) or f" Begin with one of: {', '.join(self.by_name)}."
@@ -106,12 +115,12 @@ def add_source(parser: ArgumentParser, options: Iterable[str] = READING) -> None
     add_options(parser, "how to read it", options)
 
 
-def reading_options(given: Namespace) -> dict[str, Any]:
-    return {name: getattr(given, name) for name in READING}
+def reading_options(args: Namespace) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in READING}
 
 
-def open_source(given: Namespace) -> checkpoint.Checkpoint:
-    return checkpoint.open(given.source, tag=given.tag, step=given.step, **reading_options(given))
+def open_source(args: Namespace) -> checkpoint.Checkpoint:
+    return checkpoint.open(args.source, tag=args.tag, step=args.step, **reading_options(args))
 
 
 def add_json(parser: ArgumentParser) -> None:

@@ -10,7 +10,7 @@ from ..analysis.rows import headed, sorted_rows
 from ..wording import counted, some
 from . import arguments, terminal
 from .stats import add_selection
-from .terminal import figure
+from .terminal import number
 
 if TYPE_CHECKING:
     from ..analysis.diff import Diff, TensorDiff
@@ -36,21 +36,21 @@ def register(commands: arguments.Commands) -> None:
     arguments.add_json(parser)
 
 
-def _diff(given: Namespace) -> None:
-    a = checkpoint.open(given.a, shard_dirs=given.shard_dir_a, tp_rules=given.tp_rules, key=given.key_a or given.key)
-    b = checkpoint.open(given.b, shard_dirs=given.shard_dir_b, tp_rules=given.tp_rules, key=given.key_b or given.key)
+def _diff(args: Namespace) -> None:
+    a = checkpoint.open(args.a, shard_dirs=args.shard_dir_a, tp_rules=args.tp_rules, key=args.key_a or args.key)
+    b = checkpoint.open(args.b, shard_dirs=args.shard_dir_b, tp_rules=args.tp_rules, key=args.key_b or args.key)
     with terminal.progress_bar("Comparing") as progress:
         result = inspection.diff(
-            a, b, atol=given.atol, rtol=given.rtol, include=given.include, states=given.state, progress=progress
+            a, b, atol=args.atol, rtol=args.rtol, include=args.include, states=args.state, progress=progress
         )
-    (terminal.say_json if given.json else _show)(result)
+    (terminal.print_json if args.json else _show)(result)
     terminal.warn([*result.warnings, *result.corrupt])
     terminal.exit_with(_CANNOT_COMPARE if result.corrupt else 0 if result.equal else _DIFFER)
 
 
 def _show(result: Diff) -> None:
-    terminal.say_table([(name, f"{side.path} ({side.chosen})") for name, side in (("A", result.a), ("B", result.b))])
-    terminal.say()
+    terminal.print_table([(name, f"{side.path} ({side.chosen})") for name, side in (("A", result.a), ("B", result.b))])
+    terminal.print_line()
     notes = [
         *(("only in A", f"{only.name} ({only.state})") for only in result.only_in_a),
         *(("only in B", f"{only.name} ({only.state})") for only in result.only_in_b),
@@ -65,12 +65,12 @@ def _show(result: Diff) -> None:
     changed = sorted_rows(result.tensors, _largest_first)[: sum(bool(row.differing_count) for row in result.tensors)]
     head = ("NAME", "STATE", "DIFFERING", "FIRST", "NON-FINITE", "MAX ABS", "RELATIVE", "COSINE")
     if notes:
-        terminal.say_table(notes)
-        terminal.say()
+        terminal.print_table(notes)
+        terminal.print_line()
     if changed:
-        terminal.say_table(headed(head, changed, _cells), numeric=range(2, 8))
-        terminal.say()
-    terminal.say(_verdict(result))
+        terminal.print_table(headed(head, changed, _cells), numeric=range(2, 8))
+        terminal.print_line()
+    terminal.print_line(_verdict(result))
 
 
 def _largest_first(row: TensorDiff) -> tuple[bool, bool, float]:
@@ -80,7 +80,7 @@ def _largest_first(row: TensorDiff) -> tuple[bool, bool, float]:
 def _cells(row: TensorDiff) -> list[str]:
     counts = (str(count) for count in (row.differing_count, row.first_index, row.non_finite_count))
     cosine = "-" if row.cosine is None else f"{row.cosine:.6f}"
-    return [row.name, row.state, *counts, figure(row.max_abs), figure(row.relative), cosine]
+    return [row.name, row.state, *counts, number(row.max_abs), number(row.relative), cosine]
 
 
 def _verdict(result: Diff) -> str:
@@ -90,7 +90,7 @@ def _verdict(result: Diff) -> str:
     if result.equal:
         compared += "" if result.optimizer_compared else ", weights only"
         largest = max((row.max_abs or 0 for row in result.tensors), default=0)
-        return f"Equal: {compared}" + (f", within the tolerance (at most {figure(largest)} apart)" if largest else "")
+        return f"Equal: {compared}" + (f", within the tolerance (at most {number(largest)} apart)" if largest else "")
     unmatched = len(result.only_in_a) + len(result.only_in_b)
     rest = f"; {unmatched:,} on one side only" if unmatched else ""
     rest += f"; the optimizer's {some(dict.fromkeys(c.key for c in result.scalars))}" if result.scalars else ""

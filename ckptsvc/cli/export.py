@@ -19,7 +19,7 @@ def register(commands: arguments.Commands) -> None:
     parser.add_argument("output", metavar="OUT", help="a folder, or one file if it ends in .safetensors")
     add_conversion(parser)
 
-    about = "Write one parameter's weight and optimizer states, reading little else."
+    about = "Write one parameter's weight and optimizer states, without reading the rest."
     parser = commands.add("get", _get, about, "runs/a lm_head.weight head.safetensors")
     arguments.add_source(parser)
     parser.add_argument("name", metavar="NAME", help="the parameter")
@@ -27,13 +27,13 @@ def register(commands: arguments.Commands) -> None:
     about = "only this state, such as weight or exp_avg; repeatable"
     parser.add_argument("--state", action="append", default=[], metavar="NAME", help=about)
     parser.add_argument("--rows", metavar="A:B", help="only these rows of the first dimension, as in a Python slice")
-    parser.add_argument("--dtype", metavar=_DTYPES, help="the type of the weight; states are never narrowed")
+    parser.add_argument("--dtype", metavar=_DTYPES, help="the type of the weight; optimizer states stay fp32")
     _add_writing(parser)
     arguments.add_json(parser)
 
 
 def add_conversion(parser: ArgumentParser) -> None:
-    """The options that `convert` and `batch` share, but for those that find the source."""
+    """The options that `convert` and `batch` share, except those for reading the source."""
     arguments.add_options(parser, "what to export", [name for name in OPTIONS if name not in arguments.READING])
     _add_writing(parser)
     parser.add_argument("--scheduler", metavar="ADDRESS", help="spread the work over this Dask cluster")
@@ -43,44 +43,44 @@ def add_conversion(parser: ArgumentParser) -> None:
 
 def _add_writing(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("how to write").add_argument
-    add("--overwrite", action="store_true", help="replace an earlier export; nothing else is ever touched")
+    add("--overwrite", action="store_true", help="replace an earlier export; other files are never replaced")
     add("--no-fsync", dest="fsync", action="store_false", help="do not wait for the disk: unsafe if the power fails")
 
 
-def _convert(given: Namespace) -> None:
+def _convert(args: Namespace) -> None:
     began = time.perf_counter()
-    options = {name: value for name, value in vars(given).items() if name != "json"}
+    options = {name: value for name, value in vars(args).items() if name != "json"}
     with terminal.progress_bar("Converting") as progress:
         report = conversion.convert(**options, progress=progress)
-    _show(report, time.perf_counter() - began, given.json)
+    _show(report, time.perf_counter() - began, args.json)
 
 
-def _get(given: Namespace) -> None:
+def _get(args: Namespace) -> None:
     began = time.perf_counter()
     report = conversion.save_state(
-        arguments.open_source(given),
-        given.name,
-        given.output,
-        states=given.state,
-        rows=given.rows,
-        dtype=given.dtype,
-        overwrite=given.overwrite,
-        fsync=given.fsync,
+        arguments.open_source(args),
+        args.name,
+        args.output,
+        states=args.state,
+        rows=args.rows,
+        dtype=args.dtype,
+        overwrite=args.overwrite,
+        fsync=args.fsync,
     )
-    _show(report, time.perf_counter() - began, given.json)
+    _show(report, time.perf_counter() - began, args.json)
 
 
 def _show(report: Report, seconds: float, as_json: bool) -> None:
     if as_json:
-        terminal.say_json(report)
+        terminal.print_json(report)
     else:
         what = f"{counted(report.tensor_count, 'tensor')}, {byte_size(report.size)}, to {report.output}"
-        terminal.say(f"Took {report.source} ({report.chosen})")
-        terminal.say(f"Would write {what}" if report.dry_run else f"Wrote {what} in {seconds:.2f} s")
+        terminal.print_line(f"Took {report.source} ({report.chosen})")
+        terminal.print_line(f"Would write {what}" if report.dry_run else f"Wrote {what} in {seconds:.2f} s")
         if len(report.files) > 1:
-            terminal.say_table(
+            terminal.print_table(
                 [("", name, byte_size(size)) for name, size in sorted(report.files.items())], numeric=(2,)
             )
         for note in report.notes:
-            terminal.say(f"note: {note}")
+            terminal.print_line(f"note: {note}")
     terminal.warn(report.warnings)

@@ -4,6 +4,7 @@ import math
 from argparse import Namespace
 
 from ..descriptions import FragmentRow, ParameterDetail, ParameterRow, Summary
+from ..export.assets import optimizer_file_in
 from ..wording import byte_size, counted, some
 from . import arguments, terminal
 
@@ -17,26 +18,26 @@ def register(commands: arguments.Commands) -> None:
     arguments.add_json(parser)
 
 
-def _inspect(given: Namespace) -> None:
-    checkpoint = arguments.open_source(given)
+def _inspect(args: Namespace) -> None:
+    checkpoint = arguments.open_source(args)
     summary = checkpoint.summary()
-    detail = None if given.name is None else checkpoint.describe(given.name)
-    if given.json and detail:
-        terminal.say_json(
+    detail = None if args.name is None else checkpoint.describe(args.name)
+    if args.json and detail:
+        terminal.print_json(
             {"path": summary.path, "chosen": summary.chosen, **vars(detail), "warnings": summary.warnings}
         )
-    elif given.json:
-        terminal.say_json({**vars(summary), "parameters": checkpoint.parameters()})
+    elif args.json:
+        terminal.print_json({**vars(summary), "parameters": checkpoint.parameters()})
     elif detail:
         _show_parameter(summary, detail)
     else:
-        _show_summary(summary)
-        terminal.say()
+        _show_summary(summary, optimizer_file_in(checkpoint._store, checkpoint._source.asset_dirs))
+        terminal.print_line()
         _show_table(checkpoint.parameters())
     terminal.warn(summary.warnings)
 
 
-def _show_summary(summary: Summary) -> None:
+def _show_summary(summary: Summary, optimizer_file: str | None) -> None:
     run = [
         summary.writer or summary.format,
         summary.stage is not None and f"stage {summary.stage}",
@@ -46,25 +47,26 @@ def _show_summary(summary: Summary) -> None:
     ]
     trainable = f" ({summary.trainable_element_count:,} trainable)" if summary.groups else ""
     skipped = f" ({summary.skipped_steps:,} skipped)" if summary.skipped_steps else ""
+    no_state = f"in {optimizer_file}, which is not read" if optimizer_file and not summary.groups else "no state"
     rows = [
         ("Checkpoint", f"{summary.path} ({summary.chosen})"),
         ("Format", ", ".join(str(part) for part in run if part)),
         ("Step", "not recorded" if summary.step is None else f"{summary.step:,}{skipped}"),
         ("Files", f"{summary.file_count:,}, {byte_size(summary.size)}"),
         ("Tensors", f"{summary.tensor_count:,}, {summary.element_count:,} elements{trainable}"),
-        ("Optimizer", summary.optimizer_problem or ", ".join(summary.states) or "no state"),
+        ("Optimizer", summary.optimizer_problem or ", ".join(summary.states) or no_state),
     ]
     if summary.offload_optimizer is not None:
         rows.insert(2, ("Offload", _offload(summary)))
     if summary.keys:
-        rows.insert(1, ("Key", f"{summary.key} (choose with --key: {some(summary.keys, 100)})"))
-    for number, group in enumerate(summary.groups):
+        rows.insert(1, ("Key", f"{summary.key or 'none'} (choose with --key: {some(summary.keys, 100)})"))
+    for index, group in enumerate(summary.groups):
         rows.append(
-            (f"Group {number}", f"{counted(group.parameter_count, 'tensor')}  {_settings(group.hyperparameters)}")
+            (f"Group {index}", f"{counted(group.parameter_count, 'tensor')}  {_settings(group.hyperparameters)}")
         )
     if summary.missing:
         rows.append(("Never stored", some(summary.missing, 100)))
-    terminal.say_table(rows)
+    terminal.print_table(rows)
 
 
 def _show_table(parameters: list[ParameterRow]) -> None:
@@ -72,7 +74,7 @@ def _show_table(parameters: list[ParameterRow]) -> None:
     for row in parameters:
         kind = f"tied to {row.tied_to}" if row.tied_to else "" if row.kind == "unknown" else row.kind
         rows.append((row.name, str(row.shape), row.dtype, kind, ", ".join(row.states[1:])))
-    terminal.say_table(rows)
+    terminal.print_table(rows)
 
 
 def _show_parameter(summary: Summary, detail: ParameterDetail) -> None:
@@ -83,15 +85,15 @@ def _show_parameter(summary: Summary, detail: ParameterDetail) -> None:
     ]
     if detail.group is not None:
         about.append((f"Group {detail.group}", f"step {detail.step}  {_settings(detail.hyperparameters)}"))
-    terminal.say_table(about)
-    terminal.say()
+    terminal.print_table(about)
+    terminal.print_line()
     rows = [("STATE", "ELEMENTS", "RANK", "FILE", "OFFSET", "DTYPE")]
     for state, fragments in detail.fragments.items():
         for row in fragments:
             rank = "" if row.rank is None else str(row.rank)
             stored = f"{row.dtype}, strides {row.strides}" if row.strides else row.dtype
             rows.append((state, _elements(row), rank, row.file, str(row.offset), stored))
-    terminal.say_table(rows, numeric=(2, 4))
+    terminal.print_table(rows, numeric=(2, 4))
 
 
 def _offload(summary: Summary) -> str:
@@ -107,7 +109,7 @@ def _elements(row: FragmentRow) -> str:
 
 
 def _settings(hyperparameters: dict[str, object]) -> str:
-    """Switches that are off would drown the rest."""
+    """Without those that are None or False, which are most of them."""
     return " ".join(
         f"{key}={value}" for key, value in hyperparameters.items() if value is not None and value is not False
     )

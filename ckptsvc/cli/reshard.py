@@ -24,19 +24,19 @@ def register(commands: arguments.Commands) -> None:
     arguments.add_json(parser)
 
 
-def _reshard(given: Namespace) -> None:
+def _reshard(args: Namespace) -> None:
     began = time.perf_counter()
-    options = {name: value for name, value in vars(given).items() if name != "json"}
+    options = {name: value for name, value in vars(args).items() if name != "json"}
     with terminal.progress_bar("Resharding") as progress:
         report = reshard(**options, progress=progress)
-    if given.json:
-        terminal.say_json(report)
+    if args.json:
+        terminal.print_json(report)
     else:
         what = f"stage {report.stage} for {counted(report.world_size, 'rank')}, {byte_size(report.size)}"
-        terminal.say(f"Took {report.source} ({report.chosen})")
-        terminal.say(f"Wrote {what}, to {report.output} in {time.perf_counter() - began:.2f} s")
-        terminal.say("Resume with these settings in the DeepSpeed config:")
-        terminal.say_table([("", key, json.dumps(value)) for key, value in report.settings.items()])
+        terminal.print_line(f"Took {report.source} ({report.chosen})")
+        terminal.print_line(f"Wrote {what}, to {report.output} in {time.perf_counter() - began:.2f} s")
+        terminal.print_line("Resume with these settings in the DeepSpeed config:")
+        terminal.print_table([("", key, json.dumps(value)) for key, value in report.settings.items()])
         for note in report.notes:
-            terminal.say(f"note: {note}")
+            terminal.print_line(f"note: {note}")
     terminal.warn(report.warnings)

@@ -14,30 +14,15 @@ from ..analysis.rows import headed, sorted_rows
 from ..errors import UsageError
 from ..wording import counted
 from . import arguments, terminal
-from .terminal import figure
+from .terminal import number
 
 if TYPE_CHECKING:
     from ..analysis.histogram import Histogram
     from ..analysis.series import Jump, Series, Track
     from ..analysis.stats import Stats, TensorStats
 
-_SPARK_WIDTH = 16
-_HEAD = [
-    "NAME",
-    "STATE",
-    "MIN",
-    "MAX",
-    "MEAN",
-    "STD",
-    "NORM",
-    "ZEROS",
-    "NAN",
-    "INF",
-    "UPDATE",
-    "OUTLIER",
-    "RANK",
-    "HISTOGRAM",
-]
+_SPARKLINE_WIDTH = 16
+_COLUMNS = "NAME STATE MIN MAX MEAN STD NORM ZEROS NAN INF UPDATE OUTLIER RANK HISTOGRAM"
 
 
 def register(commands: arguments.Commands) -> None:
@@ -48,8 +33,10 @@ def register(commands: arguments.Commands) -> None:
     add = parser.add_argument
     add("--sort", choices=ORDERS, metavar="ORDER", help=f"{', '.join(ORDERS)} (default: outlier)")
     add("--top", type=int, metavar="N", help="show only the first N tensors")
-    add("--steps", metavar="A:B", help="follow the tensors over these steps of a run, both included; : is all")
-    about = f"with --steps, the change to flag in a weight; in a state, twice it (default: {inspection.JUMP:g})"
+    add("--steps", metavar="A:B", help="follow the tensors over these steps of a run, both included; `:` means all")
+    about = (
+        f"with --steps, flag weights that change by this factor, states by twice it (default: {inspection.JUMP:g})"
+    )
     add("--jump", type=float, metavar="FACTOR", help=about)
     arguments.add_json(parser)
 
@@ -60,37 +47,37 @@ def add_selection(parser: ArgumentParser) -> None:
     add("--state", action="append", default=[], help="only this state, such as weight or exp_avg; repeatable")
 
 
-def _stats(given: Namespace) -> None:
-    if given.steps is not None:
-        return _follow(given)
-    if given.jump is not None:
+def _stats(args: Namespace) -> None:
+    if args.steps is not None:
+        return _follow(args)
+    if args.jump is not None:
         raise UsageError("--jump compares steps, so give it with --steps.")
-    if given.top is not None and given.top < 1:
-        raise UsageError(f"--top takes a number from 1 up, not {given.top}.")
-    checkpoint = arguments.open_source(given)
+    if args.top is not None and args.top < 1:
+        raise UsageError(f"--top takes a number from 1 up, not {args.top}.")
+    checkpoint = arguments.open_source(args)
     with terminal.progress_bar("Reading") as progress:
         result = inspection.stats(
-            checkpoint, include=given.include, states=given.state, sort=given.sort or "outlier", progress=progress
+            checkpoint, include=args.include, states=args.state, sort=args.sort or "outlier", progress=progress
         )
-    (terminal.say_json if given.json else _show)(replace(result, tensors=result.tensors[: given.top]))
+    (terminal.print_json if args.json else _show)(replace(result, tensors=result.tensors[: args.top]))
     terminal.warn([*result.warnings, *result.corrupt])
     terminal.exit_with(bool(result.corrupt))
 
 
-def _follow(given: Namespace) -> None:
-    if any(option is not None for option in (given.tag, given.step, given.sort, given.top)):
-        raise UsageError("--steps follows tensors over a run, so give it without --tag, --step, --sort or --top.")
+def _follow(args: Namespace) -> None:
+    if any(option is not None for option in (args.tag, args.step, args.sort, args.top)):
+        raise UsageError("--steps follows tensors over a run. Leave out --tag, --step, --sort and --top.")
     with terminal.progress_bar("Reading") as progress:
         series = inspection.stats_over_steps(
-            given.source,
-            steps=given.steps,
-            include=given.include,
-            states=given.state,
-            jump=inspection.JUMP if given.jump is None else given.jump,
+            args.source,
+            steps=args.steps,
+            include=args.include,
+            states=args.state,
+            jump=inspection.JUMP if args.jump is None else args.jump,
             progress=progress,
-            **arguments.reading_options(given),
+            **arguments.reading_options(args),
         )
-    (terminal.say_json if given.json else _show_series)(series)
+    (terminal.print_json if args.json else _show_series)(series)
     terminal.warn(
         [*(f"Skipped {step.path}: {step.message}" for step in series.skipped), *series.warnings, *series.corrupt]
     )
@@ -98,61 +85,61 @@ def _follow(given: Namespace) -> None:
 
 
 def _show(result: Stats) -> None:
-    terminal.say(f"Took {result.path} ({result.chosen})")
-    terminal.say()
-    terminal.say_table(headed(_HEAD, result.tensors, _cells), numeric=range(2, 13))
+    terminal.print_line(f"Took {result.path} ({result.chosen})")
+    terminal.print_line()
+    terminal.print_table(headed(_COLUMNS.split(), result.tensors, _cells), numeric=range(2, 13))
 
 
 def _cells(row: TensorStats) -> list[str]:
     return [
         row.name,
         row.state,
-        *map(figure, (row.min, row.max, row.mean, row.std, row.norm)),
+        *map(number, (row.min, row.max, row.mean, row.std, row.norm)),
         "-" if row.zero_share is None else f"{100 * row.zero_share:.3g}%",
         str(row.nan_count),
         str(row.inf_count),
-        figure(row.update_ratio),
+        number(row.update_ratio),
         "-" if row.outlier is None else f"{row.outlier:.1f}",
         "-" if row.peak_rank is None else str(row.peak_rank),
-        _spark(row.histogram),
+        _sparkline(row.histogram),
     ]
 
 
-def _spark(histogram: Histogram | None) -> str:
-    """From the least value to the greatest. A bin with anything in it shows, however little."""
+def _sparkline(histogram: Histogram | None) -> str:
+    """A histogram as one line of bars, from the minimum to the maximum. A bin that is not empty is always visible."""
     if histogram is None:
         return ""
     levels = " ▁▂▃▄▅▆▇█" if "utf" in (sys.stdout.encoding or "").lower() else " .:-=+*#@"
-    per_bar = math.ceil(len(histogram.counts) / _SPARK_WIDTH)
+    per_bar = math.ceil(len(histogram.counts) / _SPARKLINE_WIDTH)
     bars = [sum(histogram.counts[at : at + per_bar]) for at in range(0, len(histogram.counts), per_bar)]
     tallest = max(bars)
     return "".join(levels[math.ceil(bar / tallest * (len(levels) - 1))] for bar in bars)
 
 
 def _show_series(series: Series) -> None:
-    """Tensors that jumped come first, and the jumps last, where they stay on the screen."""
+    """Tensors that jumped come first. The table of jumps is printed last, so that it stays on the screen."""
     jumped = {(jump.name, jump.state, jump.step) for jump in series.jumps}
     order = {key: at for at, key in enumerate(dict.fromkeys((jump.name, jump.state) for jump in series.jumps))}
     head = ["NAME", "STATE", *(f"{step} " for step in series.steps)]
     tracks = sorted_rows(series.tracks, lambda track: order.get((track.name, track.state), len(order)))
 
     def cells(track: Track) -> list[str]:
-        norms = {point.step: "not finite" if point.non_finite_count else figure(point.norm) for point in track.points}
+        norms = {point.step: "not finite" if point.non_finite_count else number(point.norm) for point in track.points}
         marked = (norms.get(s, "-") + ("!" if (track.name, track.state, s) in jumped else " ") for s in series.steps)
         return [track.name, track.state, *marked]
 
-    terminal.say(f"Norms over {counted(len(series.steps), 'step')} of {series.path}")
-    terminal.say()
-    terminal.say_table(headed(head, tracks, cells), numeric=range(2, len(head)))
-    terminal.say()
+    terminal.print_line(f"Norms over {counted(len(series.steps), 'step')} of {series.path}")
+    terminal.print_line()
+    terminal.print_table(headed(head, tracks, cells), numeric=range(2, len(head)))
+    terminal.print_line()
     if not series.jumps:
-        terminal.say("No jumps.")
+        terminal.print_line("No jumps.")
         return
     head = ["JUMP", "NAME", "STATE", "FIGURE", "BEFORE", "AFTER", "FACTOR", "RANK"]
-    terminal.say_table(headed(head, series.jumps, _jump_cells), numeric=range(4, 8))
+    terminal.print_table(headed(head, series.jumps, _jump_cells), numeric=range(4, 8))
 
 
 def _jump_cells(jump: Jump) -> list[str]:
-    figures = map(figure, (jump.before, jump.after, jump.factor))
+    numbers = map(number, (jump.before, jump.after, jump.factor))
     rank = "-" if jump.peak_rank is None else str(jump.peak_rank)
-    return [f"{jump.from_step} -> {jump.step}", jump.name, jump.state, jump.figure, *figures, rank]
+    return [f"{jump.from_step} -> {jump.step}", jump.name, jump.state, jump.figure, *numbers, rank]

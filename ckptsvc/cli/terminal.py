@@ -1,4 +1,4 @@
-"""Writing for people. Names come from checkpoints, so nothing that is printed may steer the terminal."""
+"""Printing text, tables and JSON. Control characters are escaped, because names come from untrusted checkpoints."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from ..wording import inert
 _LONGEST_INDENTED_LIST = 4
 
 
-def say(line: str = "") -> None:
+def print_line(line: str = "") -> None:
     encoding = sys.stdout.encoding or "utf-8"
     print(inert(line).encode(encoding, "backslashreplace").decode(encoding))
 
@@ -29,23 +29,23 @@ def warn(warnings: Iterable[str]) -> None:
         print(f"warning: {inert(warning)}", file=sys.stderr)
 
 
-def fail(error: CkptsvcError, as_json: bool) -> None:
+def print_error(error: CkptsvcError, as_json: bool) -> None:
     print(f"error: {error}", file=sys.stderr)
     try:
         if as_json:
-            say_json({"error": {**error_fields(error), "message": str(error)}})
+            print_json({"error": {**error_fields(error), "message": str(error)}})
         sys.stdout.flush()
     except OSError:
-        drop_output()
+        discard_stdout()
 
 
-def drop_output() -> None:
-    """Once stdout has failed, or Python would try it again at exit and complain."""
+def discard_stdout() -> None:
+    """Call this after a write to stdout has failed. Otherwise Python flushes it at exit, and prints a second error."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def say_json(value: Any) -> None:
-    """The rows of a long table stand on a line each, for grep and for speed."""
+def print_json(value: Any) -> None:
+    """Each item of a long list goes on one line, which is faster and easy to grep."""
     fields = fields_of(value) if dataclasses.is_dataclass(value) else value
     if not isinstance(fields, dict):
         print(json.dumps(fields, indent=2, default=fields_of))
@@ -56,29 +56,29 @@ def say_json(value: Any) -> None:
         write(f"{',' if at else ''}\n  {json.dumps(key)}: ")
         is_table = isinstance(item, Sequence) and not isinstance(item, str)
         if is_table and len(item) > _LONGEST_INDENTED_LIST:
-            for number, row in enumerate(item):
-                write(f"{',' if number else '['}\n    {json.dumps(row, default=fields_of)}")
+            for index, row in enumerate(item):
+                write(f"{',' if index else '['}\n    {json.dumps(row, default=fields_of)}")
             write("\n  ]")
         else:
             write(json.dumps(list(item) if is_table else item, indent=2, default=fields_of).replace("\n", "\n  "))
     write("\n}\n")
 
 
-def figure(value: float | None) -> str:
+def number(value: float | None) -> str:
     return "-" if value is None else f"{value:.4g}"
 
 
 def exit_with(status: int) -> None:
-    """For a command that has reported, and whose status is its verdict."""
+    """For commands whose exit status is their result, such as diff."""
     if status:
         sys.stdout.flush()
         sys.exit(status)
 
 
-def say_table(rows: Sequence[Sequence[str]], numeric: Sequence[int] = ()) -> None:
+def print_table(rows: Sequence[Sequence[str]], numeric: Sequence[int] = ()) -> None:
     """Never wraps or cuts, so that a name can be copied and the table searched with grep.
 
-    It goes over the rows twice and keeps none, as they may be made on demand.
+    It iterates twice and stores no row, so that lazily built rows take no memory.
     """
     widths: list[int] = []
     for row in rows:
@@ -86,7 +86,7 @@ def say_table(rows: Sequence[Sequence[str]], numeric: Sequence[int] = ()) -> Non
     for row in rows:
         cells = enumerate(map(inert, row))
         padded = (cell.rjust(widths[at]) if at in numeric else cell.ljust(widths[at]) for at, cell in cells)
-        say("  ".join(padded).rstrip())
+        print_line("  ".join(padded).rstrip())
 
 
 @contextlib.contextmanager

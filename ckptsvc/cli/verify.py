@@ -17,26 +17,26 @@ if TYPE_CHECKING:
 
 
 def register(commands: arguments.Commands) -> None:
-    about = "Check every shard, checksum and value, and report each fault with its place."
+    about = "Check every shard, checksum and value, and report where each problem is."
     parser = commands.add("verify", _verify, about, "runs/a --all")
     arguments.add_source(parser)
     parser.add_argument("--all", action="store_true", help="verify every step of a run, and name the last intact one")
     arguments.add_json(parser)
 
 
-def _verify(given: Namespace) -> None:
-    if given.all and (given.tag is not None or given.step is not None):
-        raise UsageError("--all takes every step, so give it without --tag or --step.")
+def _verify(args: Namespace) -> None:
+    if args.all and (args.tag is not None or args.step is not None):
+        raise UsageError("--all verifies every step. Leave out --tag and --step.")
     result: Verification | RunVerification
     with terminal.progress_bar("Verifying") as progress:
-        options = {**arguments.reading_options(given), "progress": progress}
-        if given.all:
-            result = run = inspection.verify_run(given.source, **options)
+        options = {**arguments.reading_options(args), "progress": progress}
+        if args.all:
+            result = run = inspection.verify_run(args.source, **options)
         else:
-            result = step = inspection.verify(given.source, tag=given.tag, step=given.step, **options)
-    if given.json:
-        terminal.say_json(result)
-    elif given.all:
+            result = step = inspection.verify(args.source, tag=args.tag, step=args.step, **options)
+    if args.json:
+        terminal.print_json(result)
+    elif args.all:
         _show_run(run)
     else:
         _show_step(step)
@@ -44,18 +44,20 @@ def _verify(given: Namespace) -> None:
 
 
 def _show_step(result: Verification) -> None:
-    terminal.say(f"Took {result.path} ({result.chosen})")
+    terminal.print_line(f"Took {result.path} ({result.chosen})")
     _show_findings(result.findings)
     if result.tensor_count:
         read = byte_size(result.checked_bytes + result.unchecked_bytes)
-        bare = f"{byte_size(result.unchecked_bytes)} of it has no checksum" if result.checked_bytes else "no checksums"
-        terminal.say(
+        unchecked = (
+            f"{byte_size(result.unchecked_bytes)} of it has no checksum" if result.checked_bytes else "no checksums"
+        )
+        terminal.print_line(
             f"Read {counted(result.tensor_count, 'tensor')}, {read}; "
-            f"{bare if result.unchecked_bytes else 'every byte has a checksum'}"
+            f"{unchecked if result.unchecked_bytes else 'every byte has a checksum'}"
         )
     else:
-        terminal.say("No values were read.")
-    terminal.say(_verdict(result).capitalize())
+        terminal.print_line("No values were read.")
+    terminal.print_line(_verdict(result).capitalize())
 
 
 def _show_run(run: RunVerification) -> None:
@@ -64,21 +66,23 @@ def _show_run(run: RunVerification) -> None:
 
     for step in run.steps:
         if step.findings:
-            terminal.say(f"{name(step.path)}:")
+            terminal.print_line(f"{name(step.path)}:")
             _show_findings(step.findings)
     _show_findings(run.findings)
     rows = [("-" if step.step is None else str(step.step), name(step.path), _verdict(step)) for step in run.steps]
-    terminal.say_table([("STEP", "FOLDER", "VERDICT"), *rows], numeric=(0,))
-    terminal.say()
-    number = "" if run.last_intact_step is None else f" (step {run.last_intact_step})"
-    terminal.say(f"Last intact step: {run.last_intact}{number}" if run.last_intact else "No step is intact.")
+    terminal.print_table([("STEP", "FOLDER", "VERDICT"), *rows], numeric=(0,))
+    terminal.print_line()
+    step_number = "" if run.last_intact_step is None else f" (step {run.last_intact_step})"
+    terminal.print_line(
+        f"Last intact step: {run.last_intact}{step_number}" if run.last_intact else "No step is intact."
+    )
 
 
 def _show_findings(findings: Sequence[Finding]) -> None:
-    """Those in a tensor's values make a table. Each of the others needs its sentence."""
+    """Findings at a position in a tensor go in a table. The others are printed as messages."""
     located = [finding for finding in findings if finding.first_position is not None]
     for line in dict.fromkeys(f"{f.severity}: {f.message}" for f in findings if f.first_position is None):
-        terminal.say(line)
+        terminal.print_line(line)
     if located:
         rows = [
             (f.severity, f.code, f.parameter, f.state, f.count, f.first_index, f.first_position, f.rank, f.file)
@@ -86,13 +90,13 @@ def _show_findings(findings: Sequence[Finding]) -> None:
         ]
         head = ("", "FINDING", "PARAMETER", "STATE", "COUNT", "FIRST", "AT", "RANK", "FILE")
         cells = [["-" if cell is None else str(cell) for cell in row] for row in rows]
-        terminal.say_table([head, *cells], numeric=(4, 5, 7))
+        terminal.print_table([head, *cells], numeric=(4, 5, 7))
     if findings:
-        terminal.say()
+        terminal.print_line()
 
 
 def _verdict(result: Verification) -> str:
     faults = sum(finding.severity == "fault" for finding in result.findings)
     counts = {"fault": faults, "warning": len(result.findings) - faults}
-    told = ", ".join(counted(count, noun) for noun, count in counts.items() if count)
-    return f"{result.verdict}: {told}" if told and result.verdict in ("intact", "faulty") else result.verdict
+    listed = ", ".join(counted(count, noun) for noun, count in counts.items() if count)
+    return f"{result.verdict}: {listed}" if listed and result.verdict in ("intact", "faulty") else result.verdict

@@ -1,4 +1,4 @@
-"""A server's checkpoints and jobs, from Python. docs/client.md describes it."""
+"""A server's checkpoints and jobs, from Python."""
 
 from .api import Client
 

@@ -34,13 +34,13 @@ _ERRORS: dict[int, type[errors.CkptsvcError]] = {
 }
 _KINDS = {kind.__name__: kind for kind in errors.CkptsvcError.__subclasses__() if kind.__module__ == errors.__name__}
 _TRANSIENT = (429, 502, 503, 504)
-_LONGEST_PAUSE = 10
+_MAX_PAUSE_SECONDS = 10
 
 
 class Client:
-    """`token` defaults to CKPTSVC_TOKEN. While the server is busy or gone, a request is retried `retries` times.
+    """`token` defaults to CKPTSVC_TOKEN. If the server is busy or down, a request is retried `retries` times.
 
-    Faults are raised as the same errors, with the same codes, as by the local library.
+    It raises the same errors, with the same codes, as the local library.
     """
 
     def __init__(self, url: str, *, token: str | None = None, timeout: float = 300, retries: int = 6) -> None:
@@ -50,7 +50,7 @@ class Client:
         if not url.startswith(("http://", "https://")):
             raise no_url
         token = token or (os.environ.get("CKPTSVC_TOKEN") or os.environ.get("CKPTSVC_READ_TOKEN") or "").split(",")[0]
-        if not re.fullmatch("[!-~]*", token := token.strip()):  # httpx's own error would quote it
+        if not re.fullmatch("[!-~]*", token := token.strip()):  # httpx's own error would print the token
             raise errors.UsageError("A token is printable ASCII without spaces. Copy it again.")
         headers = {"Accept-Encoding": "identity"} | ({"Authorization": f"Bearer {token}"} if token else {})
         try:
@@ -118,7 +118,7 @@ class Client:
     ) -> Json:
         """Statistics of each tensor, as `tensors`. The keywords are those of `ckptsvc.stats`."""
         query = {"include": as_tuple(include), "states": as_tuple(states), "sort": sort, "key": key}
-        return self._joined(_url("checkpoints", checkpoint, "stats"), "tensors", query)
+        return self._all_pages(_url("checkpoints", checkpoint, "stats"), "tensors", query)
 
     def diff(
         self,
@@ -136,7 +136,7 @@ class Client:
         """How each tensor differs, as `tensors`. The keywords are those of `ckptsvc.diff`."""
         query: Json = {"atol": atol, "rtol": rtol, "include": as_tuple(include), "states": as_tuple(states)}
         query |= {"key": key, "key_a": key_a, "key_b": key_b}
-        return self._joined(_url("checkpoints", a, "diff", b), "tensors", query)
+        return self._all_pages(_url("checkpoints", a, "diff", b), "tensors", query)
 
     def files(self, checkpoint: str, *, dtype: str = "fp32", allow_missing: bool = False, **options: Any) -> list[Json]:
         """The `name` and `size` of each file that `convert` would write with `optimizer=True`.
@@ -186,7 +186,7 @@ class Client:
         return self._all("/v1/jobs")
 
     def wait(self, job: str | Json, *, timeout: float | None = None, check: bool = True) -> Json:
-        """The job once it has finished. Unless `check` is off, raises if any item has not succeeded."""
+        """Wait for the job to finish, and return it. If `check` is true, raises unless every item succeeded."""
         began = time.monotonic()
         while (found := self.job(job))["state"] in ("queued", "running"):
             waited = time.monotonic() - began
@@ -236,11 +236,11 @@ class Client:
         return sink.as_safetensors()
 
     def _all(self, url: str, **query: Any) -> list[Json]:
-        items: list[Json] = self._joined(url, "items", query)["items"]
+        items: list[Json] = self._all_pages(url, "items", query)["items"]
         return items
 
-    def _joined(self, url: str, table: str, query: Json) -> Json:
-        """The first page, with the items of all pages as `table`."""
+    def _all_pages(self, url: str, table: str, query: Json) -> Json:
+        """Fetch all pages. Returns the first page's fields, with the items of every page under the key `table`."""
         pages = [self._json("GET", url, query)]
         while token := pages[-1]["next_page_token"]:
             pages.append(self._json("GET", url, query | {"page_token": token}))
@@ -253,23 +253,25 @@ class Client:
                 try:
                     body: Json = json.loads(response.read() or "{}")
                 except ValueError:
-                    raise _not_ours(response) from None
+                    raise _unexpected_response(response) from None
                 return body
 
         return self._retrying(attempt)
 
     def _fetch(self, url: str, query: Json, sink: Sink) -> None:
         def attempt() -> None:
-            # From the last byte held, so that even a part which is complete asks for a range that exists.
+            # Ask for the last byte again, so that the range is valid even if the download was complete.
             start = max(0, sink.size - 1)
             headers = {"Range": f"bytes={start}-", "If-Range": sink.etag} if start and sink.etag else {}
             with self._response("GET", url, query, headers=headers) as response:
                 if "etag" not in response.headers or "content-disposition" not in response.headers:
-                    raise _not_ours(response)  # such as a proxy's login page, which must not be saved as the file
+                    raise _unexpected_response(
+                        response
+                    )  # such as a proxy's login page, which must not be saved as the file
                 resumed = response.status_code == 206
                 if resumed and not _continues(response, start, sink.etag):
-                    sink.restart(0, "")  # as from a proxy that honours Range and ignores If-Range
-                    raise _Transient(_not_ours(response), 0)
+                    sink.restart(0, "")  # a proxy may honour Range but ignore If-Range
+                    raise _Transient(_unexpected_response(response), 0)
                 sink.restart(start if resumed else 0, response.headers["etag"])
                 for block in response.iter_raw():
                     sink.write(block)
@@ -277,17 +279,17 @@ class Client:
         self._retrying(attempt, lambda: sink.size)
 
     def _retrying(self, attempt: Callable[[], T], progress: Callable[[], int] = lambda: 0) -> T:
-        """Only the failures since the last progress count."""
+        """The count of retries starts again whenever the download has made progress."""
         failures, furthest = 0, progress()
         while True:
             try:
                 return attempt()
-            except _Transient as fault:
+            except _Transient as transient:
                 failures = 1 if progress() > furthest else failures + 1
                 furthest = max(furthest, progress())
                 if failures > self._retries:
-                    raise fault.error from None
-                time.sleep(min(_LONGEST_PAUSE, fault.pause or 0.1 * 2**failures))
+                    raise transient.error from None
+                time.sleep(min(_MAX_PAUSE_SECONDS, transient.pause or 0.1 * 2**failures))
 
     @contextlib.contextmanager
     def _response(self, method: str, url: str, query: Json, **request: Any) -> Iterator[httpx.Response]:
@@ -307,13 +309,15 @@ class Client:
 
 
 class _Transient(Exception):
+    """A failure that is worth a retry, after `pause` seconds if the server named a time."""
+
     def __init__(self, error: errors.CkptsvcError, pause: float) -> None:
         self.error = error
         self.pause = pause
 
 
 def _continues(response: httpx.Response, start: int, etag: str) -> bool:
-    """Whether this is the whole rest of the same version."""
+    """Whether the response has all the remaining bytes, and the same ETag."""
     match = re.fullmatch(r"bytes ([0-9]+)-([0-9]+)/([0-9]+)", response.headers.get("content-range", ""))
     is_rest = match is not None and (int(match[1]), int(match[2]) + 1) == (start, int(match[3]))
     return is_rest and response.headers["etag"] == etag
@@ -324,7 +328,7 @@ def _error_of(response: httpx.Response) -> errors.CkptsvcError:
         problem = json.loads(response.read())
         detail, code, kind = str(problem["detail"]), str(problem["code"]), str(problem.get("kind"))
     except (ValueError, KeyError, TypeError):
-        return _not_ours(response)
+        return _unexpected_response(response)
     error_type = _KINDS.get(kind, _ERRORS.get(response.status_code, errors.CkptsvcError))
     return error_type(detail, code, **_error_fields(problem))
 
@@ -333,14 +337,14 @@ def _error_fields(problem: Json) -> Json:
     return {name: problem.get(name) for name in ("file", "rank", "option")}
 
 
-def _not_ours(response: httpx.Response) -> errors.CkptsvcError:
+def _unexpected_response(response: httpx.Response) -> errors.CkptsvcError:
     return errors.CkptsvcError(
-        f"{response.url} answered {response.status_code}, and not as ckptsvc does. Check the URL and any proxy."
+        f"{response.url} answered {response.status_code}, but not as ckptsvc does. Check the URL and any proxy."
     )
 
 
 def _url(*segments: str) -> str:
-    """Dots are encoded too, or a name like `..` would be taken for a step upwards."""
+    """Dots are encoded too. Otherwise httpx would resolve a name like `..` as a relative path."""
     return "/v1/" + "/".join(quote(segment, safe="").replace(".", "%2E") for segment in segments)
 
 
@@ -353,7 +357,7 @@ def _job_id(job: str | Json) -> str:
 
 
 def _with_lists(options: Json) -> Json:
-    """Each option that takes a list as a list of strings, where Python also takes one string or a mapping."""
+    """Turn a single value or a mapping into a list, for the options that take a list."""
     return options | {
         name: ["=".join(entry) if isinstance(entry, tuple) else entry for entry in as_tuple(value)]
         for name, value in options.items()

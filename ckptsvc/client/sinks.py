@@ -1,4 +1,4 @@
-"""Where a download goes. A sink remembers which version its bytes are from, so that the download can go on."""
+"""Where a download goes. A sink keeps the ETag of its bytes, so that an interrupted download can resume."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class MemorySink:
         self.size += len(block)
 
     def as_safetensors(self) -> tuple[dict[str, NDArray[Any]], dict[str, str]]:
-        """The tensors, as views of the one buffer, and the metadata."""
+        """The tensors, as numpy arrays, and the metadata."""
         import ml_dtypes
         import numpy as np
 
@@ -47,9 +47,8 @@ class MemorySink:
         for name, entry in header.items():
             first, last = entry["data_offsets"]
             dtype = DType[entry["dtype"]]
-            flat = np.frombuffer(
-                data[start + first : start + last], getattr(ml_dtypes, dtype.full_name, dtype.full_name)
-            )
+            numpy_dtype = getattr(ml_dtypes, dtype.full_name, dtype.full_name)
+            flat = np.frombuffer(data[start + first : start + last], numpy_dtype)
             flat = flat.astype(dtype.widened.full_name, copy=False)  # the server does not widen quantized tensors
             arrays[name] = flat.reshape(entry["shape"])
         return arrays, metadata

@@ -1,1 +1,5 @@
-"""Batch conversion that outlives a crash: records in SQLite, and a process for each attempt. See docs/jobs.md."""
+"""Converting many steps, for the server and for `batch`.
+
+A job has one item for each step. Jobs are recorded in SQLite, so they survive a crash, and each attempt at an item runs
+in a worker process of its own.
+"""

@@ -1,4 +1,4 @@
-"""Converting every step under a folder that needs it, with the server's machinery and no server."""
+"""Deciding which steps under a folder `ckptsvc batch` must convert."""
 
 from __future__ import annotations
 
@@ -20,19 +20,13 @@ from . import versions
 from .database import Database
 from .model import Item, Result
 
-# What a step looks like while its trainer writes it, or removes it.
-_NOT_WHOLE = (DamagedCheckpoint, NotFound)
-# Faults that may pass with no change to the step.
-_PASSING = ("no_space", "output_error", "bucket_error", "cluster_error", "worker_died", "read_failed")
+# A step gives these errors while its trainer is writing or deleting it.
+_INCOMPLETE = (DamagedCheckpoint, NotFound)
+# Errors that may go away although the step does not change.
+_TEMPORARY = ("no_space", "output_error", "bucket_error", "cluster_error", "worker_died", "read_failed")
 _RETRY_SECONDS = 60
 
-
-@dataclass(frozen=True)
-class Finding:
-    """A step, and what is to be done about it. The item's result holds the fault of one that cannot be converted."""
-
-    verdict: Literal["due", "unchanged", "not whole", "refused"]
-    item: Item
+Status = Literal["due", "skipped", "waiting", "failed"]
 
 
 @dataclass(frozen=True)
@@ -46,7 +40,9 @@ class Batch:
 
     def __post_init__(self) -> None:
         if urls.resolved(self.root) == urls.resolved(self.output):
-            raise UsageError(f"{self.output} is the folder with the checkpoints. Write to another, or to one below it.")
+            raise UsageError(
+                f"{self.output} is the folder with the checkpoints. Write to another folder, or to a subfolder."
+            )
 
     def steps(self) -> list[Step]:
         """In the order of their paths and numbers, without the batch's own output."""
@@ -66,40 +62,40 @@ class Batch:
             steps = one_model_of_each(store, steps, self.options.key)
         return sorted(steps, key=lambda step: natural_key(step.path))
 
-    def examine(self, step: Step, database: Database | None) -> Finding:
-        """Tries the conversion without writing, so that a step which is due will only fail by bad luck."""
+    def check(self, step: Step, database: Database | None) -> tuple[Status, Item]:
+        """Find out by a dry run whether the step is due. If it is waiting or failed, the item has the error."""
         store, name = Store(), self._name(step)
         label = os.fsencode(name).decode(errors="backslashreplace")
         item = Item(label, label, step.path, os.path.join(self.output, name))
-        # An attempt that was cut off may have committed, so its output counts as ours too.
+        # An interrupted attempt may have published its export, so that counts as batch's own too.
         tried = [] if database is None else database.history(item.output)
         last = next((earlier for earlier in tried if earlier.state != "failed"), None)
-        ours = last is not None and urls.resolved(last.source) == urls.resolved(step.path)
+        is_own_output = last is not None and urls.resolved(last.source) == urls.resolved(step.path)
         try:
             source = versions.open_exactly(store, step.path, self.options)
         except CkptsvcError as error:
-            return _fault("not whole" if isinstance(error, _NOT_WHOLE) else "refused", item, error)
+            return "waiting" if isinstance(error, _INCOMPLETE) else "failed", _failed(item, error)
         try:
             assets = find_assets(store, source.asset_dirs, self.options)
             version = versions.input_version(store, source, assets, self.options)
-            if last and last.result.input_version == version and _is_intact(store, last):
-                return Finding("unchanged", last)
-            if ours and last and last.state == "succeeded":
-                ours = not versions.holds_other_tensors(store, item.output, last.result.output_version)
-            item = replace(item, overwrite=self.overwrite or ours)
+            if last and last.result.input_version == version and _output_is_unchanged(store, last):
+                return "skipped", last
+            if is_own_output and last and last.state == "succeeded":
+                is_own_output = not versions.holds_other_tensors(store, item.output, last.result.output_version)
+            item = replace(item, overwrite=self.overwrite or is_own_output)
             to = Destination(item.output, item.overwrite, one_file=False)
             report = conversion.export(store, source, assets, self.options, to, WriteOptions(dry_run=True))
         except CkptsvcError as error:
-            return _fault("refused", item, error)
+            return "failed", _failed(item, error)
         result = replace(item.result, files=report.files, warnings=report.warnings)
-        return Finding("due", replace(item, bytes_total=report.size, result=result))
+        return "due", replace(item, bytes_total=report.size, result=result)
 
     def _name(self, step: Step) -> str:
         return step.tag if step.path == self.root else os.path.relpath(step.path, self.root)
 
 
 class Watch:
-    """Tells which steps of a live run are new or changed, once they have stood still from one look to the next."""
+    """Follows a live run for `batch --watch`."""
 
     def __init__(self, batch: Batch) -> None:
         self._batch = batch
@@ -107,11 +103,12 @@ class Watch:
         self._handled: dict[str, object] = {}
         self._retry_at: dict[str, float] = {}
 
-    def note(self, item: Item) -> None:
-        if item.result.code in _PASSING:
+    def retry_if_temporary(self, item: Item) -> None:
+        if item.result.code in _TEMPORARY:
             self._retry_at[item.source] = time.monotonic() + _RETRY_SECONDS
 
-    def settled(self) -> list[Step]:
+    def poll(self) -> list[Step]:
+        """The new or changed steps whose files have stayed the same since the previous call."""
         store, before, self._seen = Store(), self._seen, {}
         for path in [path for path, at in self._retry_at.items() if at <= time.monotonic()]:
             del self._retry_at[path], self._handled[path]
@@ -127,22 +124,22 @@ class Watch:
             except CkptsvcError:
                 assets = []
             self._seen[step.path] = step.stamp(store), shards, assets
-        still = {
+        stable = {
             path: stamp for path, stamp in self._seen.items() if before.get(path) == stamp != self._handled.get(path)
         }
-        self._handled |= still
-        return [step for step in steps if step.path in still]
+        self._handled |= stable
+        return [step for step in steps if step.path in stable]
 
     def _other_nodes(self, step: Step) -> list[str]:
         tails = (step.tag, os.path.join(os.path.basename(os.path.dirname(step.path)), step.tag))
         return [os.path.join(folder, tail) for folder in self._batch.options.shard_dirs for tail in tails]
 
 
-def _fault(verdict: Literal["not whole", "refused"], item: Item, error: CkptsvcError) -> Finding:
-    return Finding(verdict, replace(item, state="failed", result=Result.of(error)))
+def _failed(item: Item, error: CkptsvcError) -> Item:
+    return replace(item, state="failed", result=Result.of(error))
 
 
-def _is_intact(store: Store, item: Item) -> bool:
+def _output_is_unchanged(store: Store, item: Item) -> bool:
     try:
         return versions.output_version(store, item.output, item.result.files) == item.result.output_version
     except DamagedCheckpoint:

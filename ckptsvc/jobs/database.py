@@ -1,4 +1,7 @@
-"""The records of jobs, in SQLite. One process owns a data folder at a time, so what it finds running was cut off."""
+"""Job records in SQLite.
+
+Only one process at a time owns a data folder. So an item that is marked as running at startup was interrupted.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +19,7 @@ from typing import NamedTuple, get_args
 
 from ..errors import CkptsvcError
 from ..options import ExportOptions
+from ..wording import option
 from .model import UNFINISHED, Item, Job, Result, State, state_of
 
 SCHEMA_VERSION = 1
@@ -35,7 +39,7 @@ CREATE TABLE items (
 PRAGMA user_version = {SCHEMA_VERSION};
 COMMIT;
 """
-# No part of the schema's version: whatever is absent is made.
+# Indexes are not part of the schema's version. Any that are missing are created at startup.
 _INDEXES = """
 CREATE INDEX IF NOT EXISTS items_by_state ON items (state);
 CREATE INDEX IF NOT EXISTS items_by_job_and_state ON items (job, state);
@@ -45,10 +49,10 @@ CREATE INDEX IF NOT EXISTS jobs_by_state ON jobs (state);
 _CLAIMS = "SELECT items.*, recipe FROM items JOIN jobs ON job = id WHERE items.state = ? ORDER BY items.rowid"
 
 
-def default_folder(command: str, places: Sequence[str]) -> str:
-    """A data folder in the user's state folder, which is the same whenever `places` are."""
+def default_folder(command: str, paths: Sequence[str]) -> str:
+    """A data folder under the user's state folder. The same `paths` always give the same folder."""
     state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-    digest = hashlib.sha256(ascii(sorted(places)).encode()).hexdigest()
+    digest = hashlib.sha256(ascii(sorted(paths)).encode()).hexdigest()
     return os.path.join(state, "ckptsvc", f"{command}-{digest[:10]}")
 
 
@@ -58,21 +62,23 @@ class Idempotency(NamedTuple):
 
 
 class Claim(NamedTuple):
+    """An item that has been taken from the queue to run."""
+
     job_id: str
     options: ExportOptions
     item: Item
 
 
 class Database:
-    """Threads may share it. Reads have a connection of their own, so that they never wait for a write's fsync."""
+    """Threads may share it. Reads have a connection of their own, so they never wait for a write's fsync."""
 
     def __init__(self, folder: str) -> None:
         self.folder = os.path.abspath(folder)
         self._write_lock, self._read_lock = threading.Lock(), threading.Lock()
-        with contextlib.ExitStack() as resources, self._explaining():
+        with contextlib.ExitStack() as resources, self._as_ckptsvc_error():
             os.makedirs(self.folder, exist_ok=True)
-            self._own(resources.enter_context(open(os.path.join(self.folder, "lock"), "w")).fileno())
-            # Workers inherit this one, so that it stays locked until the last of them has gone.
+            self._lock_folder(resources.enter_context(open(os.path.join(self.folder, "lock"), "w")).fileno())
+            # Workers inherit this descriptor, so the file stays locked until the last of them exits.
             self.workers_lock = resources.enter_context(open(os.path.join(self.folder, "workers.lock"), "w")).fileno()
             self._writer = resources.enter_context(contextlib.closing(self._connect()))
             self._prepare()
@@ -98,7 +104,7 @@ class Database:
             )
 
     def claim(self) -> Claim | None:
-        """Start the item that has waited longest."""
+        """Mark the oldest queued item as running, and return it."""
         with self._writing() as sql:
             if (row := sql.execute(f"{_CLAIMS} LIMIT 1", ("queued",)).fetchone()) is None:
                 return None
@@ -106,7 +112,7 @@ class Database:
                 "UPDATE items SET state = 'running', attempts = attempts + 1 WHERE job = ? AND key = ?",
                 (row["job"], row["key"]),
             )
-            _settle(sql, row["job"])
+            _update_job_state(sql, row["job"])
             return _claim(row)
 
     def running(self) -> list[Claim]:
@@ -114,22 +120,22 @@ class Database:
             return [_claim(row) for row in sql.execute(_CLAIMS, ("running",))]
 
     def has_former_workers(self) -> bool:
-        """Whether a worker of an earlier owner is still there."""
+        """Whether a worker that an earlier owner of the folder started is still running."""
         return not _try_lock(self.workers_lock)
 
     def end(self, claim: Claim, state: State, result: Result) -> None:
-        """`state` is 'queued' for an attempt that was stopped, which ends the item only if its job is cancelled."""
+        """Pass 'queued' for an attempt that was stopped. The item then runs again, unless its job is cancelled."""
         with self._writing() as sql:
             sql.execute(
                 "UPDATE items SET state = ?, result = ? WHERE job = ? AND key = ?",
                 (state, json.dumps(asdict(result)), claim.job_id, claim.item.key),
             )
-            _settle(sql, claim.job_id)
+            _update_job_state(sql, claim.job_id)
 
     def cancel(self, id: str) -> None:
         with self._writing() as sql:
             if sql.execute("UPDATE jobs SET cancelling = 1 WHERE id = ? AND finished_at IS NULL", (id,)).rowcount:
-                _settle(sql, id)
+                _update_job_state(sql, id)
 
     def remove(self, id: str) -> None:
         with self._writing() as sql:
@@ -175,13 +181,14 @@ class Database:
         times = row["created_at"], row["finished_at"]
         return Job(row["id"], row["number"], row["state"], options, folder, *times, list(map(_item, items)))
 
-    def _own(self, descriptor: int) -> None:
-        for _ in range(10):  # an owner that was killed just now may take a moment to go
+    def _lock_folder(self, descriptor: int) -> None:
+        for _ in range(10):  # an owner that was killed just now may take a moment to exit
             if _try_lock(descriptor):
                 return
             time.sleep(0.05)
         raise CkptsvcError(
-            f"Another ckptsvc keeps its jobs in {self.folder}. Stop it, or choose another --data-dir.", "data_dir_busy"
+            f"Another ckptsvc keeps its jobs in {self.folder}. Stop it, or choose another {option('data_dir')}.",
+            "data_dir_busy",
         )
 
     def _connect(self) -> sqlite3.Connection:
@@ -195,7 +202,7 @@ class Database:
         if version > SCHEMA_VERSION:
             raise CkptsvcError(
                 f"The job records in {self.folder} have version {version}, and this release reads up to "
-                f"{SCHEMA_VERSION}. Upgrade ckptsvc, or choose another --data-dir.",
+                f"{SCHEMA_VERSION}. Upgrade ckptsvc, or choose another {option('data_dir')}.",
                 "format_too_new",
             )
         self._writer.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON;")
@@ -211,27 +218,27 @@ class Database:
 
     @contextlib.contextmanager
     def _transaction(self, connection: sqlite3.Connection, lock: threading.Lock) -> Iterator[sqlite3.Connection]:
-        with lock, self._explaining(), connection:
+        with lock, self._as_ckptsvc_error(), connection:
             connection.execute("BEGIN")
             yield connection
 
     @contextlib.contextmanager
-    def _explaining(self) -> Iterator[None]:
+    def _as_ckptsvc_error(self) -> Iterator[None]:
         try:
             yield
         except (OSError, sqlite3.DatabaseError) as error:
             raise CkptsvcError(
                 f"Cannot keep job records in {self.folder}: {getattr(error, 'strerror', None) or error}. Give "
-                "--data-dir a folder on a local disk that has room and that you can write to.",
+                f"{option('data_dir')} a writable folder on a local disk with free space.",
                 "data_dir_unusable",
             ) from None
 
 
-def _settle(sql: sqlite3.Connection, id: str) -> None:
-    """Bring a job's state into line with its items."""
+def _update_job_state(sql: sqlite3.Connection, id: str) -> None:
+    """Set a job's state from those of its items."""
     if sql.execute("SELECT cancelling FROM jobs WHERE id = ?", (id,)).fetchone()[0]:
         sql.execute("UPDATE items SET state = 'cancelled' WHERE job = ? AND state = 'queued'", (id,))
-    any_item = "SELECT 1 FROM items WHERE job = ? AND state = ? LIMIT 1"  # so that the cost is not that of all items
+    any_item = "SELECT 1 FROM items WHERE job = ? AND state = ? LIMIT 1"  # indexed, so the job's size does not matter
     state = state_of([state for state in get_args(State) if sql.execute(any_item, (id, state)).fetchone()])
     finished_at = None if state in UNFINISHED else time.time()
     sql.execute("UPDATE jobs SET state = ?, finished_at = ? WHERE id = ?", (state, finished_at, id))

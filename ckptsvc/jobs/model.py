@@ -16,12 +16,12 @@ UNFINISHED: tuple[State, ...] = ("queued", "running")
 
 @dataclass(frozen=True)
 class Result:
-    """How an attempt ended: with files, or with the code and the message of an error."""
+    """How an attempt ended: with the files that it wrote, or with an error."""
 
     files: dict[str, int] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
-    input_version: str = ""  # of the source, its assets and the options
-    output_version: str = ""
+    input_version: str = ""  # a hash of the source, its assets and the options
+    output_version: str = ""  # hashes of the files as they were written
     code: str | None = None
     message: str = ""
     file: str | None = None
@@ -43,7 +43,7 @@ class Item:
     name: str
     source: str
     output: str
-    overwrite: bool = True  # an attempt that was killed just after its commit leaves an export behind
+    overwrite: bool = True  # so that a retry can replace what a killed attempt had already published
     state: State = "queued"
     attempts: int = 0
     bytes_done: int = 0
@@ -54,7 +54,7 @@ class Item:
 @dataclass(frozen=True)
 class Job:
     id: str
-    number: int  # rises with each job
+    number: int  # increases with each job
     state: State
     options: ExportOptions
     folder: str
@@ -64,7 +64,7 @@ class Job:
 
 
 def state_of(items: Collection[State]) -> State:
-    """A job's state follows from the distinct states of its items."""
+    """A job's state, from the set of its items' states."""
     if any(state in items for state in UNFINISHED):
         return "queued" if set(items) == {"queued"} else "running"
     return "cancelled" if "cancelled" in items else "failed" if "failed" in items else "succeeded"

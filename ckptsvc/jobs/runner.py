@@ -1,4 +1,4 @@
-"""Working off the queue, oldest item first, with a bounded number of workers."""
+"""Running queued items, oldest first, with a limited number of workers."""
 
 from __future__ import annotations
 
@@ -10,41 +10,41 @@ from dataclasses import replace
 
 from ..errors import CkptsvcError, NotFound
 from ..options import ExportOptions
-from .attempt import Attempt, Conditions
 from .database import Claim, Database, Idempotency
 from .model import UNFINISHED, Item, Job, Result, State
+from .worker import Attempt, WorkerSettings
 
-_MOST_CRASHES = 3
+_MAX_CRASHES = 3
 _RETRY_SECONDS = 2
-_FORMER_WORKERS_SECONDS = 70  # a little longer than a worker outlives its parent at most
+_FORMER_WORKERS_SECONDS = 70  # a worker exits at most 61 seconds after its parent
 logger = logging.getLogger("ckptsvc")
 
 
 class Runner:
-    """Works between `start` and `stop`. `on_end` hears of each item that a worker has finished.
+    """Runs items between `start` and `stop`, and calls `on_end` with each item that a worker has finished.
 
-    A worker may die after it has published and before that is recorded. So `discard` is given the item of each attempt
-    that has not succeeded, and only then does the item stop counting as running.
+    A worker may die after it has published its export, but before its success is recorded. So after every attempt that
+    did not succeed, `discard` is called to remove the output. The item counts as running until that is done.
     """
 
     def __init__(
         self,
         database: Database,
-        conditions: Conditions,
+        settings: WorkerSettings,
         *,
         workers: int,
         on_end: Callable[[Item], None],
         discard: Callable[[Item], None] = lambda _: None,
     ) -> None:
         self._database = database
-        self._conditions = conditions
+        self._settings = settings
         self._on_end = on_end
         self._discard = discard
-        self._cut_off = database.running()
+        self._interrupted = database.running()
         self._recovering = threading.Lock()
         self._threads = [threading.Thread(target=self._work, name="ckptsvc-job", daemon=True) for _ in range(workers)]
         self._changed = threading.Condition()
-        self._attempts: tuple[Attempt, ...] = ()  # replaced and never changed, so that reading needs no lock
+        self._attempts: tuple[Attempt, ...] = ()  # immutable, so reading it needs no lock
         self._crashes: dict[tuple[str, str], int] = {}
         self._stopping = False
 
@@ -83,7 +83,7 @@ class Runner:
             self._changed.notify_all()
 
     def wait(self, id: str, seconds: float) -> bool:
-        """Whether the job has finished within this time. If so, `on_end` has heard of its items."""
+        """Whether the job has finished within this time. If so, `on_end` has been called for its items."""
         with self._changed:
             return self._changed.wait_for(lambda: id not in self._database.unfinished(), seconds)
 
@@ -92,7 +92,7 @@ class Runner:
         return sum(attempt.progress[0] for attempt in self._attempts)
 
     def job(self, id: str) -> Job:
-        attempts = self._attempts  # first, so that an item which ends meanwhile never shows less progress
+        attempts = self._attempts  # read before the database, or progress could seem to go backwards
         if (job := self._database.job(id)) is None:
             raise NotFound(f"No job has the id {id!r}. GET /v1/jobs lists them.", "job_not_found")
         return _with_progress(job, attempts)
@@ -110,24 +110,24 @@ class Runner:
             self._end(attempt.claim, *self._outcome(attempt))
 
     def _recover(self) -> None:
-        """Queue again what was running when the last owner died, once its workers can no longer publish anything."""
+        """Requeue the items that were running when the previous process died. Wait for its workers to exit first."""
         with self._recovering:
             deadline = time.monotonic() + _FORMER_WORKERS_SECONDS
-            while self._database.has_former_workers() and self._cut_off and time.monotonic() < deadline:
+            while self._database.has_former_workers() and self._interrupted and time.monotonic() < deadline:
                 if self._stopping:
                     return
                 time.sleep(0.05)
-            while self._cut_off:
-                self._end(self._cut_off.pop(), "queued", Result())
+            while self._interrupted:
+                self._end(self._interrupted.pop(), "queued", Result())
 
     def _end(self, claim: Claim, state: State, result: Result) -> None:
-        if state != "succeeded" and result.code != "output_exists":  # what was in the way is somebody else's
+        if state != "succeeded" and result.code != "output_exists":  # then the files there are not ours
             try:
                 self._discard(claim.item)
             except CkptsvcError as error:
                 logger.error("Cannot clear %a: %a", claim.item.output, str(error))
         with self._changed:
-            self._persistently(lambda: self._database.end(claim, state, result))
+            self._retry_until_stopped(lambda: self._database.end(claim, state, result))
             self._attempts = tuple(attempt for attempt in self._attempts if attempt.claim is not claim)
             if state not in UNFINISHED:
                 self._on_end(replace(claim.item, state=state, result=result))
@@ -142,7 +142,7 @@ class Runner:
                     self._pause(error)
                     continue
                 if claim is not None:
-                    self._attempts += (Attempt(claim, self._conditions, self._database.workers_lock),)
+                    self._attempts += (Attempt(claim, self._settings, self._database.workers_lock),)
                     return self._attempts[-1]
                 self._changed.wait()
         return None
@@ -159,14 +159,16 @@ class Runner:
             return "failed" if result.code else "succeeded", result
         if attempt.stopped:
             return "queued", Result()
-        if crashes < _MOST_CRASHES:
+        if crashes < _MAX_CRASHES:
             self._crashes[key] = crashes
             return "queued", Result()
-        message = f"Its worker died {_MOST_CRASHES} times. The log may say why; check the machine's free memory too."
+        message = (
+            f"The worker process died {_MAX_CRASHES} times. The log may say why; check the machine's free memory too."
+        )
         return "failed", Result(code="worker_died", message=message)
 
-    def _persistently(self, record: Callable[[], None]) -> None:
-        """A disk that is full for a while must not cost a worker. After a stop, the next start redoes the item."""
+    def _retry_until_stopped(self, record: Callable[[], None]) -> None:
+        """Keeps this thread alive while the disk is full. If the runner stops, its next start redoes the item."""
         while True:
             try:
                 return record()

@@ -1,4 +1,4 @@
-"""Opening an item's step, and telling later whether it or its output has changed."""
+"""Opening an item's step, and hashes that show later whether the step or its export has changed."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from ..storage import Store
 
 
 def open_exactly(store: Store, path: str, options: ExportOptions) -> Source:
-    """The step at `path` itself. `open_source` would prefer the steps that a Trainer keeps below its final model."""
+    """The step at `path` itself. For a Trainer's final model, `open_source` might choose a step below it instead."""
     try:
         step = Step.at(store, path)
     except NotFound as error:
@@ -30,19 +30,19 @@ def input_version(store: Store, source: Source, assets: Assets, options: ExportO
 
 
 def output_version(store: Store, folder: str, names: Iterable[str]) -> str:
-    """A word for each file."""
+    """One hash for each file, separated by spaces."""
     files = (store.file(os.path.join(folder, name)) for name in sorted(names))
     return " ".join(_digest((file.name, file.size, file.modified_ns))[:16] for file in files)
 
 
 def holds_other_tensors(store: Store, folder: str, version: str) -> bool:
-    """Whether anyone has written tensors to an output since it had this version."""
+    """Whether a tensor file was added to the folder or changed since the folder had this version."""
     present = store.listing(folder).files if store.is_folder(folder) else ()
     return not set(output_version(store, folder, filter(holds_tensors, present)).split()) <= set(version.split())
 
 
 def holds_tensors(name: str) -> bool:
-    """Whether an export's file of this name has tensors, or is their index."""
+    """Whether this is the name of an export's safetensors file or index."""
     return stem_of(name) in (MODEL, ADAPTER, OPTIMIZER)
 
 

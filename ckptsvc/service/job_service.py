@@ -13,11 +13,11 @@ from typing import NamedTuple
 from ..conversion import output_path
 from ..errors import AccessDenied, CkptsvcError, DamagedCheckpoint, ExportRefused, NotFound, OutputError, UsageError
 from ..export.assets import find_assets
-from ..jobs.attempt import Conditions
 from ..jobs.database import Database, Idempotency, default_folder
 from ..jobs.model import UNFINISHED, Item
 from ..jobs.outputs import OutputRoot
 from ..jobs.runner import Runner
+from ..jobs.worker import WorkerSettings
 from ..options import ExportOptions
 from ..patterns import matching
 from ..planned import PlannedFile
@@ -55,11 +55,11 @@ class JobService:
         self._registry = registry
         self._max_jobs = settings.max_jobs
         self._submit_lock = threading.Lock()
-        conditions = Conditions("http", registry.store.roots, settings.scheduler, niceness=_NICENESS)
+        worker_settings = WorkerSettings("http", registry.store.roots, settings.scheduler, niceness=_NICENESS)
         self.database = _open_database(settings.data_dir, registry.store)
         self.outputs = OutputRoot(output_path(settings.output_root or os.path.join(self.database.folder, "outputs")))
         self.runner = Runner(
-            self.database, conditions, workers=settings.workers, on_end=on_end, discard=self.outputs.discard
+            self.database, worker_settings, workers=settings.workers, on_end=on_end, discard=self.outputs.discard
         )
 
     def close(self) -> None:

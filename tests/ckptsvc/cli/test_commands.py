@@ -81,7 +81,7 @@ def test_wrong_usage_exits_2(words, cli):
         (["convert", CASE.run, "pytorch_model.bin"], "ends in .safetensors"),
     ],
 )
-def test_a_slip_gets_one_line_of_advice_and_writes_nothing(words, advice, cli, tmp_path, monkeypatch):
+def test_a_typo_gets_one_line_of_advice_and_writes_nothing(words, advice, cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     outcome = cli(*words, "--json")
     assert (outcome.status, outcome.stderr.count("\n")) == (2, 1)
@@ -109,15 +109,15 @@ def test_a_full_stdout_is_a_failure_without_a_traceback(words, status):
     assert "No space left" in finished.stderr
 
 
-def test_a_defect_in_diff_is_not_taken_for_a_difference(cli, monkeypatch):
+def test_a_bug_in_diff_is_not_taken_for_a_difference(cli, monkeypatch):
     monkeypatch.setattr("ckptsvc.inspection.diff", None)
     outcome = cli("diff", CASE.run, CASE.run)
     assert outcome.status == 2
     assert "Traceback" in outcome.stderr
-    assert "a defect in ckptsvc" in outcome.stderr
+    assert "a bug in ckptsvc" in outcome.stderr
 
 
-def test_names_cannot_steer_the_terminal(cli, tmp_path):
+def test_control_characters_in_names_are_escaped(cli, tmp_path):
     save_file({"a\x1b[2J\nb": torch.ones(1)}, tmp_path / "model.safetensors")
     assert "a\\x1b[2J\\nb" in cli("inspect", tmp_path).stdout
 

@@ -63,7 +63,7 @@ def test_other_options_or_a_new_config_convert_again(batch, run, out):
     assert (out / "global_step3" / "config.json").exists()
 
 
-def test_a_bad_step_fails_alone_and_an_output_inside_the_root_is_no_source(batch, run):
+def test_a_bad_step_does_not_stop_others_and_an_output_inside_the_root_is_ignored(batch, run):
     for step in (1, 2):
         write_run(run, SHAPES, 2, 2, step=step)
     next((run / "global_step1").glob("*rank_1*")).unlink()
@@ -80,7 +80,7 @@ def test_an_export_of_another_source_needs_overwrite(batch, run, out):
     assert list(ckptsvc.open(out / "global_step3")) == ["w"]
 
 
-def test_an_export_that_took_the_place_of_its_own_needs_overwrite(batch, run, out):
+def test_an_export_that_replaced_batchs_own_needs_overwrite(batch, run, out):
     write_run(run, SHAPES, 2, 2)
     assert batch() == {"3": "converted"}
     ckptsvc.convert(Case.named("z2-fp16").run, out / "global_step3", overwrite=True)
@@ -88,14 +88,14 @@ def test_an_export_that_took_the_place_of_its_own_needs_overwrite(batch, run, ou
     assert (batch(), tree(out / "global_step3")) == ({"3": "output_exists"}, before)
 
 
-def test_a_watch_returns_when_the_optimizer_is_saved_after_the_model(run, out, tmp_path):
+def test_a_watch_sees_a_step_again_when_the_optimizer_is_saved_after_the_model(run, out, tmp_path):
     shutil.copytree(Case.named("dcp-tp-accelerate").run, run)
     (optimizer,) = run.rglob("optimizer_0")
     optimizer.rename(tmp_path / "later")
     watch = Watch(Batch(str(run), str(out), ExportOptions(optimizer=True)))
-    assert [len(watch.settled()) for _ in "123"] == [0, 1, 0]
+    assert [len(watch.poll()) for _ in "123"] == [0, 1, 0]
     (tmp_path / "later").rename(optimizer)
-    assert [len(watch.settled()) for _ in "123"] == [0, 1, 0]
+    assert [len(watch.poll()) for _ in "123"] == [0, 1, 0]
 
 
 def test_wrong_usage(cli, run, out):
@@ -118,7 +118,7 @@ def test_a_killed_batch_is_finished_by_the_next(batch, run, out, tmp_path, monke
     assert batch() == {"1": "skipped", "2": "converted"}
 
 
-def test_watch_converts_each_step_once_it_is_whole(run, out, tmp_path):
+def test_watch_converts_each_step_once_it_is_complete(run, out, tmp_path):
     command = [*COMMAND, "batch", run, out, "--watch", "--interval", "0.05", "--json", "--optimizer"]
     with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as process:
         try:
@@ -142,10 +142,10 @@ def test_watch_converts_each_step_once_it_is_whole(run, out, tmp_path):
 
 
 @pytest.mark.parametrize(("code", "again"), [("no_space", True), ("weights_missing", False)])
-def test_a_watch_returns_to_a_step_after_a_fault_that_may_pass(code, again, run, out, monkeypatch):
+def test_a_watch_retries_a_step_after_a_temporary_error(code, again, run, out, monkeypatch):
     monkeypatch.setattr("ckptsvc.jobs.batch._RETRY_SECONDS", 0)
     write_run(run, SHAPES, 2, 2)
     watch = Watch(Batch(str(run), str(out), ExportOptions()))
-    before, (step,), after = watch.settled(), watch.settled(), watch.settled()
-    watch.note(Item("", "", step.path, "", result=Result(code=code)))
-    assert (before, after, watch.settled()) == ([], [], [step] * again)
+    before, (step,), after = watch.poll(), watch.poll(), watch.poll()
+    watch.retry_if_temporary(Item("", "", step.path, "", result=Result(code=code)))
+    assert (before, after, watch.poll()) == ([], [], [step] * again)

@@ -1,4 +1,4 @@
-"""Kills between an export's commit and its record, and jobs of the largest size."""
+"""Workers that are killed after publishing and before their success is recorded, and very large jobs."""
 
 import contextlib
 import os
@@ -8,11 +8,11 @@ import subprocess
 import pytest
 from starlette.testclient import TestClient
 
-from ckptsvc.jobs.attempt import Conditions
 from ckptsvc.jobs.database import Database
 from ckptsvc.jobs.model import Item, Result
 from ckptsvc.jobs.outputs import OutputRoot
 from ckptsvc.jobs.runner import Runner
+from ckptsvc.jobs.worker import WorkerSettings
 from ckptsvc.options import ExportOptions
 from ckptsvc.service.app import create_app
 from ckptsvc.service.settings import Settings
@@ -41,7 +41,7 @@ def database(tmp_path):
 
 @contextlib.contextmanager
 def running(database, root):
-    runner = Runner(database, Conditions(), workers=1, on_end=lambda _: None, discard=OutputRoot(str(root)).discard)
+    runner = Runner(database, WorkerSettings(), workers=1, on_end=lambda _: None, discard=OutputRoot(str(root)).discard)
     runner.start()
     try:
         yield runner
@@ -67,7 +67,7 @@ def test_a_worker_killed_after_its_commit_leaves_nothing_to_a_cancelled_job(data
         assert (runner.job("job").state, tree(out)) == ("cancelled", {"job": False})
 
 
-def test_what_a_dead_servers_worker_publishes_late_is_cleared_too(tmp_path, out):
+def test_output_that_a_dead_servers_worker_publishes_late_is_removed(tmp_path, out):
     with contextlib.closing(Database(str(tmp_path / "data"))) as former:
         add_job(former, out)
         assert (former.has_former_workers(), former.claim().item.key) == (False, "0")
@@ -83,7 +83,7 @@ def test_what_a_dead_servers_worker_publishes_late_is_cleared_too(tmp_path, out)
         assert (runner.job("job").state, tree(out / "job" / "0")) == ("cancelled", {"notes.txt": b"text"})
 
 
-def test_a_model_that_was_in_an_items_way_is_not_cleared(database, out):
+def test_a_model_that_was_already_in_the_output_folder_is_kept(database, out):
     (out / "job" / "0").mkdir(parents=True)
     (out / "job" / "0" / "model.safetensors").write_text("mine")
     add_job(database, out)
