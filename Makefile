@@ -6,7 +6,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 WORKERS ?= auto
 PYTEST := $(BIN)/python -m pytest --numprocesses $(WORKERS) --maxprocesses 8 --dist loadfile
 
-.PHONY: demo check test lint fuzz bench clean
+.PHONY: demo check test lint docs fuzz bench clean
 
 demo: .venv/demo-ready
 	$(BIN)/python examples/demo.py
@@ -23,6 +23,9 @@ lint: .venv/dev-ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/dev-ready
+	$(BIN)/python -m tests.test_cli_reference
 
 fuzz: .venv/dev-ready
 	$(INSTALL) atheris
