@@ -11,7 +11,7 @@ from .checkpoint import read_options
 from .errors import UsageError
 from .export.destination import EmptyFolder
 from .export.write import WriteOptions, write
-from .formats import PlanOptions, Source, format_named, open_source, read_extras
+from .formats import PlanOptions, ResumeRequest, Source, format_named, open_source, read_extras
 from .options import ExportOptions, PathLike, as_path
 from .progress import Progress
 from .reading import UnreadBytes
@@ -68,7 +68,8 @@ def write_resharded(store: Store, source: Source, options: PlanOptions, folder: 
     """Reshard a source that is already open."""
     catalog, to = source.catalog, EmptyFolder(folder)
     with store.reader() as reader:
-        plan = format_named("deepspeed").plan(store, reader, catalog, partial(read_extras, store, catalog), options)
+        request = ResumeRequest(store, reader, partial(read_extras, store, catalog), options)
+        plan = format_named("deepspeed").plan(catalog, request)
         to.refuse_source(source)
         written = write(store, catalog, plan.files, to, UnreadBytes.READ, how)
     warnings = [*catalog.warnings, *plan.warnings]

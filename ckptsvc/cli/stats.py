@@ -34,9 +34,7 @@ def register(commands: arguments.Commands) -> None:
     add("--sort", choices=ORDERS, metavar="ORDER", help=f"{', '.join(ORDERS)} (default: outlier)")
     add("--top", type=int, metavar="N", help="show only the first N tensors")
     add("--steps", metavar="A:B", help="follow the tensors over these steps of a run, both included; `:` means all")
-    about = (
-        f"with --steps, flag weights that change by this factor, states by twice it (default: {inspection.JUMP:g})"
-    )
+    about = f"with --steps, flag weights that change by this factor, states by twice it (default: {inspection.JUMP:g})"
     add("--jump", type=float, metavar="FACTOR", help=about)
     arguments.add_json(parser)
 

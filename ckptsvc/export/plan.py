@@ -10,8 +10,7 @@ from dataclasses import dataclass, replace
 
 from ..catalog import WEIGHT, Catalog, DType
 from ..errors import ExportRefused
-from ..formats import Source
-from ..formats.safetensors import Safetensors
+from ..formats import ExportRequest, Source, format_named
 from ..formats.safetensors.plan import plan_states
 from ..options import ExportOptions
 from ..planned import PlannedFile
@@ -41,9 +40,10 @@ def plan_export(catalog: Catalog, options: ExportOptions, assets: Assets, file_n
     configs = assets.configs if file_name is None else replace(assets.configs, adapter=None)
     context = Context(catalog, options, configs)
     exported = transform(context)
-    files = Safetensors().plan_export(exported, options, [] if file_name else assets.plan(options), file_name)
+    request = ExportRequest(options, [] if file_name else assets.plan(options), file_name)
+    files = tuple(format_named("safetensors").plan(exported, request).files.files)
     warnings = (*exported.warnings, *loader_warnings(exported, context, [file.name for file in files]))
-    return Plan(tuple(files), exported, warnings + (tuple(assets.warnings) if file_name is None else ()))
+    return Plan(files, exported, warnings + (tuple(assets.warnings) if file_name is None else ()))
 
 
 def plan_parameter(

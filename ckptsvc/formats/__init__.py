@@ -1,16 +1,18 @@
 """How each trainer lays out its checkpoints. A format reads a folder into a catalog, and may plan files from one."""
 
-from .base import Extras, Format, PlanOptions, ReadOptions, UnusedData
+from .base import ExportRequest, Extras, Format, PlanOptions, ReadOptions, ResumeRequest, UnusedData
 from .discovery.locate import Source, one_model_of_each, open_source, open_step, stale_latest, steps_at
 from .discovery.steps import Step, saves_without_steps, walk
 from .discovery.trainer import placeholder_files
 from .registry import format_named, format_of, read_extras, sharded_format
 
 __all__ = [
+    "ExportRequest",
     "Extras",
     "Format",
     "PlanOptions",
     "ReadOptions",
+    "ResumeRequest",
     "Source",
     "Step",
     "UnusedData",

@@ -5,16 +5,13 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from ..catalog import Catalog, Checksums, Json, Tensor
 from ..errors import DamagedCheckpoint, Unsupported
-from ..planned import PlannedFiles
+from ..options import ExportOptions
+from ..planned import PlannedFile, PlannedFiles
 from ..storage import File, Listing, Reader, Store
-
-if TYPE_CHECKING:
-    from ..options import ExportOptions
-    from ..planned import PlannedFile
 
 
 @dataclass(frozen=True)
@@ -63,12 +60,30 @@ class PlanOptions(NamedTuple):
     config: dict[str, Json] | None = None  # its DeepSpeed config, if that differs from the source's
 
 
-class CheckpointPlan(NamedTuple):
+class ResumeRequest(NamedTuple):
+    """What `reshard` asks of `Format.plan`: a checkpoint that a trainer resumes from."""
+
+    store: Store
+    reader: Reader  # stays open until the files are written, so they may be planned on demand
+    extras_of: Callable[[int], Extras]  # by rank of the source
+    options: PlanOptions
+
+
+class ExportRequest(NamedTuple):
+    """What `convert` asks of `Format.plan`: a transformed catalog as a folder with the assets, or as one file."""
+
+    options: ExportOptions
+    assets: Sequence[PlannedFile] = ()
+    file_name: str | None = None
+
+
+@dataclass(frozen=True)
+class CheckpointPlan:
     files: PlannedFiles
-    stage: int
-    settings: dict[str, Json]  # what the resuming run's config must have, by dotted key
-    notes: list[str]
-    warnings: list[str]
+    stage: int = 0
+    settings: dict[str, Json] = field(default_factory=dict)  # what the resuming run's config must have, by dotted key
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
 
 class UnusedData(NamedTuple):
@@ -126,15 +141,6 @@ class Format(ABC):
         """Where the model's config and tokenizer may lie, the nearest first. The last is the run's folder."""
         return [path, path.rpartition("/")[0] or "/"]
 
-    def plan_export(
-        self, catalog: Catalog, options: ExportOptions, assets: Sequence[PlannedFile], file_name: str | None
-    ) -> list[PlannedFile]:
-        """For `convert`: lay out a transformed catalog as a folder with the assets, or as the one file `file_name`.
-
-        The file that a loader opens first, such as an index, comes last.
-        """
-        raise NotImplementedError
-
     def find_damage(self, store: Store, path: str, on_one_node: bool) -> Iterator[DamagedCheckpoint]:
         """Check each file by itself, for a step that does not open: `read` stops at the first error."""
         return iter(())
@@ -153,11 +159,10 @@ class Format(ABC):
         """As the data-parallel `rank` saved them."""
         return Extras()
 
-    def plan(
-        self, store: Store, reader: Reader, catalog: Catalog, extras_of: Callable[[int], Extras], options: PlanOptions
-    ) -> CheckpointPlan:
-        """Plan a checkpoint of this format from a catalog of any format. `extras_of` gives a source rank's extras.
+    def plan(self, catalog: Catalog, request: ExportRequest | ResumeRequest) -> CheckpointPlan:
+        """Lay out a catalog of any format as files of this format. The file that a loader opens first comes last.
 
-        The files may be planned on demand, so `reader` stays open until they are written.
+        A format that is written for only one kind of request leaves the other to this method.
         """
-        raise Unsupported(f"ckptsvc cannot write checkpoints in the format {self.name!r}.")
+        purpose = "a model" if isinstance(request, ExportRequest) else "a checkpoint to resume from"
+        raise Unsupported(f"ckptsvc cannot write {purpose} in the format {self.name!r}.")

@@ -13,6 +13,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from ..errors import AccessDenied, CkptsvcError, NotFound, OutputError, UsageError
+from ..wording import option
 from . import urls
 from .files import File, Listing, changed, damaged
 
@@ -139,8 +140,9 @@ class Bucket:
         if size > _LARGEST_OBJECT:
             raise OutputError(
                 f"{path} would be past the limit of 5 TiB for a file in a bucket. Write a folder, with a lower "
-                "--max-shard-size.",
+                f"{option('max_shard_size')}.",
                 "limit_exceeded",
+                option="max_shard_size",
             )
         failures: list[BaseException] = []
 

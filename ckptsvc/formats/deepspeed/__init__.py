@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from ...catalog import Catalog, Checksums
 from ...errors import DamagedCheckpoint
 from ...storage import File, Reader, Store
-from ..base import CheckpointPlan, Extras, Format, PlanOptions, ReadOptions, UnusedData
+from ..base import CheckpointPlan, ExportRequest, Extras, Format, ReadOptions, ResumeRequest, UnusedData
 from .files.names import is_shard_name
 
 
@@ -49,9 +49,9 @@ class DeepSpeed(Format):
 
         return read_extras(store, catalog, rank)
 
-    def plan(
-        self, store: Store, reader: Reader, catalog: Catalog, extras_of: Callable[[int], Extras], options: PlanOptions
-    ) -> CheckpointPlan:
+    def plan(self, catalog: Catalog, request: ExportRequest | ResumeRequest) -> CheckpointPlan:
         from .writing import plan_checkpoint
 
-        return plan_checkpoint(store, reader, catalog, extras_of, options)
+        if not isinstance(request, ResumeRequest):
+            return super().plan(catalog, request)
+        return plan_checkpoint(request.store, request.reader, catalog, request.extras_of, request.options)

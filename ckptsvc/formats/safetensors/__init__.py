@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from ...catalog import Catalog
 from ...errors import DamagedCheckpoint
 from ...options import ExportOptions
-from ...planned import PlannedFile
+from ...planned import PlannedFiles
 from ...storage import Listing, Store
-from ..base import Format, ReadOptions
+from ..base import CheckpointPlan, ExportRequest, Format, ReadOptions, ResumeRequest
 from .conventions import MODEL, SUFFIX, stem_of
 from .header import damaged_headers
 from .plan import plan_folder, plan_one_file
@@ -28,12 +28,12 @@ class Safetensors(Format):
 
         return read_catalog(store, paths[0], options.key)
 
-    def plan_export(
-        self, catalog: Catalog, options: ExportOptions, assets: Sequence[PlannedFile], file_name: str | None
-    ) -> list[PlannedFile]:
-        if file_name is None:
-            return plan_folder(catalog, options, assets)
-        return [plan_one_file(catalog, options, file_name)]
+    def plan(self, catalog: Catalog, request: ExportRequest | ResumeRequest) -> CheckpointPlan:
+        if not isinstance(request, ExportRequest):
+            return super().plan(catalog, request)
+        options, assets, name = request
+        files = plan_folder(catalog, options, assets) if name is None else [plan_one_file(catalog, options, name)]
+        return CheckpointPlan(PlannedFiles.of(files))
 
     def is_listed(self, listing: Listing, is_root: bool) -> bool:
         """Many kinds of data are stored as safetensors, so only a model's usual file name counts."""
