@@ -76,6 +76,8 @@ class Training:
     config: Mapping[str, Json] = field(default_factory=dict)  # in the keys of DeepSpeed's JSON
     model_parallel: Mapping[str, int] = field(default_factory=dict)  # the degrees above 1: tensor, pipeline, expert
     model_settings: Mapping[str, Json] = field(default_factory=dict)  # the trainer's own, such as Megatron's args
+    # The size of each axis of the ranks' mesh, the slowest first, where a file's rank is its row-major place in it.
+    mesh: Mapping[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,7 @@ class Catalog:
     consulted: tuple[File, ...] = ()  # other files that were read to build it, such as tensor-parallel rules
     key: str | None = None  # which of the checkpoint's state dicts or models this is
     keys: tuple[str, ...] = ()  # all that it holds, where there are several
+    adapter_config: Mapping[str, Json] | None = None  # PEFT's, if the trainer records it in a form of its own
     float_dtype: DType | None = None  # what float weights are written as; set by the cast transform
 
     def __post_init__(self) -> None:

@@ -28,6 +28,7 @@ TARGETS = {
     ),
     "dcp": Checkpoints("checkpoints/dcp-*/checkpoint"),
     "megatron": Checkpoints("trainers/megatron*/checkpoint"),
+    "verl": Checkpoints("trainers/verl*/checkpoint"),
     "native": Checkpoints("formats/native-1/run"),
     "export": Checkpoints("formats/export-1/*"),
 }

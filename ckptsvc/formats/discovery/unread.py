@@ -16,7 +16,6 @@ _MOST_FOLDERS = 200
 _DEEPEST = 3
 # A pattern for the end of a file's path, the format, and what to do. The first match is reported.
 _FORMATS = (
-    (r"model_world_size_\d+_rank_\d+\.pt", "a verl FSDP checkpoint", "Join it with verl's model_merger."),
     (r"pytorch_model_fsdp(_\d+)?_rank\d+\.bin", "Accelerate's per-rank FSDP files", "Save with SHARDED_STATE_DICT."),
     (r"consolidated\.\d+\.pth", "a checkpoint in Meta's Llama layout", "Use the conversion script in transformers."),
     (r"\.zarray", "a checkpoint in the zarr format", _SAVE_AS_SAFETENSORS),
@@ -41,7 +40,7 @@ def no_checkpoint(store: Store, path: str) -> CkptsvcError:
             subject = f"{path} holds {format} ({os.path.relpath(found, path)})" if is_folder else f"{path} is {format}"
             # Programs already know this code for a path that cannot be opened.
             return NotFound(f"{subject}, which this release does not read. {advice}", "checkpoint_not_found")
-    looked_for = "ckptsvc reads the shards of DeepSpeed, Megatron, PyTorch DCP and its runtime, and safetensors."
+    looked_for = "ckptsvc reads the shards of DeepSpeed, Megatron, verl, PyTorch DCP and its runtime, and safetensors."
     if not is_folder:
         return NotFound(f"{path} is neither a shard nor a safetensors file. {looked_for}", "checkpoint_not_found")
     contents = f"It has {some((os.path.relpath(file, path) for file in files), 4)}" if files else "It has no files"

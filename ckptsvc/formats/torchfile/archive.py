@@ -6,11 +6,13 @@ import hashlib
 import math
 import re
 import struct
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ... import documents, limits
 from ...catalog import Checksums, DType, Extent, Json, SingleFile, Tensor, row_major_strides
-from ...storage import File, Reader, damaged
+from ...errors import CkptsvcError, DamagedCheckpoint
+from ...storage import File, Reader, Store, damaged
 from . import legacy, zipdir
 from .inert import Name, Opaque
 from .unpickle import Truncated, unpickle
@@ -132,6 +134,11 @@ class TorchFile:
             raise damaged(self.file, "holds a partition that is not contiguous")
         return self._offset(stored)
 
+    def crc_of(self, stored: StoredTensor) -> int:
+        """The checksum of a tensor that is its whole storage, in order. 0 for any other, or if none was recorded."""
+        is_whole = math.prod(stored.shape) * stored.dtype.size == stored.storage.size and _is_contiguous(stored)
+        return self._member(stored.storage).crc if self.directory and is_whole and stored.storage.size else 0
+
     def record_checksums(self) -> None:
         """Call once every tensor of interest has been located."""
         if self.extents:
@@ -182,6 +189,18 @@ class TorchFile:
         if member is None or member.size != storage.size:
             raise damaged(self.file, f"is corrupt: its member data/{storage.key} is absent or has the wrong size")
         return member
+
+
+def damaged_archives(store: Store, paths: Iterable[tuple[str, int | None]]) -> Iterator[DamagedCheckpoint]:
+    """Open each file, given with its rank, by itself."""
+    with store.reader() as reader:
+        for path, rank in paths:
+            try:
+                TorchFiles(reader).open(store.file(path, rank))
+            except DamagedCheckpoint as error:
+                yield error
+            except CkptsvcError:
+                continue
 
 
 def _repeated_bytes(stored: StoredTensor) -> int:

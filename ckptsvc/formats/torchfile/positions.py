@@ -2,10 +2,59 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
+
+from ...catalog import DType
+from ...catalog.boxes import Shape
+
+_USUAL_BUFFER = re.compile(r"(^|\.)(running_mean|running_var|inv_freq|masked_bias)$")
+
+
+class UnknownOrder(Exception):
+    """Its message completes the sentence "The optimizer state cannot be given by parameter name: ..."."""
+
+
+def may_be_trained(name: str, dtype: DType | None) -> bool:
+    return dtype is not None and dtype.is_float and not _USUAL_BUFFER.search(name)
+
+
+def name_positions(groups: Sequence[Sequence[Shape | None]], weights: Mapping[str, Shape]) -> list[list[str | None]]:
+    """The name of each state, given its shape. A position without a state has no shape, and may get no name.
+
+    `weights` are in the order of `named_parameters()`. Each group is taken to keep that order, as one does that was
+    filtered from it, and the shapes must leave one way to do so.
+    """
+    names = list(weights)
+    largest = max(groups, key=len, default=())
+    holds_all = len(largest) == sum(map(len, groups)) == len(names)
+    if holds_all and all(shape in (None, weights[name]) for shape, name in zip(largest, names, strict=True)):
+        return [list(names) if group else [] for group in groups]
+    found = _match_names(groups, weights, names)
+    if unmatched := sum(name is None and shape is not None for name, shape in _pairs(found, groups)):
+        raise UnknownOrder(
+            f"it was saved by position, and the shapes do not tell which parameters {unmatched:,} of its states are for"
+        )
+    other = _match_names(groups, weights, sorted(names))  # scripts that collect their groups in sets sort them
+    if other != found and all(name is not None or shape is None for name, shape in _pairs(other, groups)):
+        raise UnknownOrder("it was saved by position, and its groups fit the model's order and the alphabet's alike")
+    return found
+
+
+def _match_names(
+    groups: Sequence[Sequence[Shape | None]], weights: Mapping[str, Shape], names: Sequence[str]
+) -> list[list[str | None]]:
+    matches = match_states([list(map(Signature, g)) for g in groups], [Signature(weights[name]) for name in names])
+    return [[None if index is None else names[index] for index in group] for group in matches]
+
+
+def _pairs(
+    names: Sequence[Sequence[str | None]], groups: Sequence[Sequence[Shape | None]]
+) -> list[tuple[str | None, Shape | None]]:
+    return [pair for named, group in zip(names, groups, strict=True) for pair in zip(named, group, strict=True)]
 
 
 class Signature(NamedTuple):
