@@ -24,7 +24,7 @@ class Placement(NamedTuple):
 class MeshPlace(NamedTuple):
     placements: tuple[Placement, ...]
     coordinate: Shape
-    ranks: tuple[int, ...]  # all of the mesh in row-major order, if this release of torch pickles them
+    ranks: tuple[int, ...]  # of the mesh, or of the one that it was sliced from, in row-major order
     names: tuple[str, ...]
 
 
@@ -59,8 +59,9 @@ def local_shards(source: TorchFile, value: Any, name: str) -> LocalShards | None
                 attributes = _attributes(state)
                 if type(local := attributes["_local_tensor"]) is not StoredTensor:
                     return None
-                mesh = _mesh_place(_attributes(attributes["_spec"].state), source, name)
-                return LocalShards(as_shape(arguments[2]), (piece(local),), True, mesh)
+                spec = _attributes(attributes["_spec"].state)
+                rank = fields.count_or_none(_attributes(spec["mesh"].state).get("_rank"))
+                return LocalShards(as_shape(arguments[2]), (piece(local),), True, _mesh_place(spec, source, name), rank)
             case Opaque(Name(_, "_rebuild_from_type_v2"), (_, Name(_, "ShardedTensor"), arguments, state)):
                 shards = [_attributes(shard.state) for shard in state[0]]
                 if any(type(shard["tensor"]) is not StoredTensor for shard in shards):
@@ -103,8 +104,6 @@ def _mesh_place(spec: dict[str, Any], source: TorchFile, name: str) -> MeshPlace
 
 def mesh_shape(places: Sequence[MeshPlace]) -> Shape:
     """How a mesh pickles its shape changes with each release of torch, so it is taken from the ranks' coordinates."""
-    if len(places[0].coordinate) == 1 and places[0].ranks:
-        return (len(places[0].ranks),)
     return tuple(max(axis) + 1 for axis in zip(*(place.coordinate for place in places), strict=True))
 
 
@@ -113,15 +112,15 @@ def place(ranks: Sequence[tuple[File, LocalShards]], name: str) -> list[tuple[Pi
     meshes = [shards.mesh for _, shards in ranks if shards.mesh]
     sizes = mesh_shape(meshes) if meshes else ()
     strides = row_major_strides(sizes)
-    placed = []
-    for file, shards in ranks:
-        saved_by, pieces = shards.saved_by, shards.pieces
-        if mesh := shards.mesh:
-            index = dot(mesh.coordinate, strides)
-            saved_by = mesh.ranks[index] if index < len(mesh.ranks) == math.prod(sizes) else None
+    for file, (_, _, _, mesh, saved_by) in ranks:
+        if mesh and saved_by is None and len(mesh.ranks) == math.prod(sizes):
+            saved_by = mesh.ranks[dot(mesh.coordinate, strides)]
         if is_count(saved_by) and saved_by != file.rank:
             raise wrong_file(file, f"was written by rank {saved_by}")
-        if mesh:
+    placed = []
+    for file, shards in ranks:
+        pieces = shards.pieces
+        if mesh := shards.mesh:
             if (box := _box(shards.shape, mesh, sizes)) is None:
                 raise unsupported(file.path, f"a strided sharding of {name}")
             if box.shape != pieces[0].tensor.shape and (box.numel or pieces[0].tensor.numel):

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ... import limits
-from ...catalog import Catalog, DType, Json, Parameter, Training
+from ...catalog import Catalog, DType, Group, Json, Parameter, Training
 from ...documents import parse_object, plain
 from ...errors import FilesAbsent, NotFound
 from ...reading import TensorReader
@@ -39,7 +39,8 @@ def read_catalog(store: Store, listings: Sequence[Listing], allow_missing: bool)
         ranks = [_read_rank(opener, file) for file in model_files]
         require_agreement(model_files, [(*rank.tensors, *rank.unreadable) for rank in ranks], "their tensors' names")
         model = _join_model(path, model_files, ranks, joiner)
-        parameters, groups, problem = model.parameters, [], None
+        groups: list[Group] = []
+        parameters, problem = model.parameters, None
         if optimizer_files:
             reader.expect(optimizer_files)
             try:
