@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from ...catalog import Catalog, Checksums
 from ...errors import DamagedCheckpoint
-from ...storage import File, Reader, Store
+from ...storage import File, Store
 from ..base import CheckpointPlan, ExportRequest, Extras, Format, ReadOptions, ResumeRequest, UnusedData
 from .files.names import is_shard_name
 

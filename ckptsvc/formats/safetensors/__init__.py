@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 
 from ...catalog import Catalog
 from ...errors import DamagedCheckpoint
-from ...options import ExportOptions
 from ...planned import PlannedFiles
 from ...storage import Listing, Store
 from ..base import CheckpointPlan, ExportRequest, Format, ReadOptions, ResumeRequest
