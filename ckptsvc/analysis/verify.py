@@ -7,7 +7,7 @@ from itertools import chain
 
 from ..catalog import Catalog, Checksums, Extent, Parameter, Tensor
 from ..errors import DamagedCheckpoint
-from ..formats import Source, UnusedData, format_of, placeholder_files
+from ..formats import Source, UnusedData, damaged_optimizer_file, format_of, placeholder_files
 from ..progress import Progress
 from ..storage import File, Store
 from ..wording import counted, some
@@ -37,6 +37,8 @@ def verify_source(store: Store, source: Source, progress: Progress | None = None
         if error.code == "checkpoint_changed":
             raise
         findings += findings_of(error, [catalog.path])
+    for damage in damaged_optimizer_file(store, catalog):
+        findings += findings_of(damage, [catalog.path])
     findings += [*values.all(), *_non_finite_scalars(catalog), *_warnings(store, source)]
     return Verification(
         path=catalog.path,

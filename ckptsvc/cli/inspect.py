@@ -4,7 +4,6 @@ import math
 from argparse import Namespace
 
 from ..descriptions import FragmentRow, ParameterDetail, ParameterRow, Summary
-from ..export.assets import optimizer_file_in
 from ..wording import byte_size, counted, some
 from . import arguments, terminal
 
@@ -31,13 +30,13 @@ def _inspect(args: Namespace) -> None:
     elif detail:
         _show_parameter(summary, detail)
     else:
-        _show_summary(summary, optimizer_file_in(checkpoint._store, checkpoint._source.asset_dirs))
+        _show_summary(summary, checkpoint._catalog.no_optimizer_reason)
         terminal.print_line()
         _show_table(checkpoint.parameters())
     terminal.warn(summary.warnings)
 
 
-def _show_summary(summary: Summary, optimizer_file: str | None) -> None:
+def _show_summary(summary: Summary, no_optimizer_reason: str | None) -> None:
     run = [
         summary.writer or summary.format,
         summary.stage is not None and f"stage {summary.stage}",
@@ -47,7 +46,7 @@ def _show_summary(summary: Summary, optimizer_file: str | None) -> None:
     ]
     trainable = f" ({summary.trainable_element_count:,} trainable)" if summary.groups else ""
     skipped = f" ({summary.skipped_steps:,} skipped)" if summary.skipped_steps else ""
-    no_state = f"in {optimizer_file}, which is not read" if optimizer_file and not summary.groups else "no state"
+    no_state = f"no state: {no_optimizer_reason}" if no_optimizer_reason and not summary.groups else "no state"
     rows = [
         ("Checkpoint", f"{summary.path} ({summary.chosen})"),
         ("Format", ", ".join(str(part) for part in run if part)),

@@ -91,12 +91,6 @@ def is_module_folder(store: Store, path: str) -> bool:
     return re.fullmatch(MODULE_FOLDER, name) is not None and store.exists(f"{parent}/{MODULES}")
 
 
-def optimizer_file_in(store: Store, folders: Sequence[str]) -> str | None:
-    """The file in which the Hugging Face Trainer or Accelerate saved an unsharded optimizer."""
-    paths = (f"{folder}/{name}" for folder in folders[:2] for name in ("optimizer.pt", "optimizer.bin"))
-    return next((path for path in paths if store.allows(path) and store.exists(path)), None)
-
-
 class _Search:
     """Collects assets from one folder after another. The first file of each name is kept."""
 

@@ -19,7 +19,7 @@ from ..transforms import Context, transform
 from ..transforms.base import with_names
 from ..transforms.cast import cast, quantized
 from ..wording import option
-from .assets import Assets, optimizer_file_in
+from .assets import Assets
 from .loader_warnings import loader_warnings
 
 
@@ -71,14 +71,11 @@ def require_optimizer_state(store: Store, source: Source) -> None:
     catalog = source.catalog
     catalog.require_optimizer_names()
     if not catalog.groups:
-        path = optimizer_file_in(store, source.asset_dirs)
-        cause = f"The optimizer state is in {path}, which ckptsvc cannot read yet" if path else None
+        cause = f"{catalog.path} holds no optimizer state"
         if catalog.no_optimizer_reason:
             cause = f"{catalog.path} holds no optimizer state for this model: {catalog.no_optimizer_reason}"
         raise ExportRefused(
-            f"{cause or f'{catalog.path} holds no optimizer state'}. Leave out {option('optimizer')} to get the "
-            "weights.",
+            f"{cause}. Leave out {option('optimizer')} to get the weights.",
             "optimizer_unavailable",
-            file=path,
             option="optimizer",
         )

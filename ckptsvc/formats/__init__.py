@@ -3,7 +3,7 @@
 from .base import ExportRequest, Extras, Format, PlanOptions, ReadOptions, ResumeRequest, UnusedData
 from .discovery.locate import Source, one_model_of_each, open_source, open_step, stale_latest, steps_at
 from .discovery.steps import Step, saves_without_steps, walk
-from .discovery.trainer import placeholder_files
+from .discovery.trainer import damaged_optimizer_file, placeholder_files
 from .registry import format_named, format_of, read_extras, sharded_format
 
 __all__ = [
@@ -17,6 +17,7 @@ __all__ = [
     "Step",
     "UnusedData",
     "format_named",
+    "damaged_optimizer_file",
     "format_of",
     "one_model_of_each",
     "open_source",

@@ -121,6 +121,10 @@ class Format(ABC):
         """The step that one of its files belongs to."""
         return path.rpartition("/")[0] if self.sharded else path
 
+    def steps_of(self, listing: Listing) -> list[str]:
+        """For an unsharded format: the paths of the steps in a folder that it recognises."""
+        return [listing.path]
+
     def is_listed(self, listing: Listing, is_root: bool) -> bool:
         """For an unsharded format: whether a search of a tree reports this folder, which the format recognises."""
         return True

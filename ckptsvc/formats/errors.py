@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from ..errors import DamagedCheckpoint, FilesAbsent, NotFound, Unsupported
 from ..storage import File
-from ..wording import option, some
+from ..wording import counted, option, some
 
 UNREADABLE_TENSOR = "it is a sparse, quantized or otherwise wrapped tensor, which safetensors cannot hold"
 
@@ -61,3 +61,10 @@ def unknown_key(path: str, key: str, keys: Iterable[str]) -> NotFound:
 
 def other_models_warning(taken: str, others: Iterable[str]) -> str:
     return f"The checkpoint holds several models, and {taken!r} was taken. To read another: {choices(others)}."
+
+
+def empty_placeholders_warning(names: Sequence[str]) -> str:
+    return (
+        f"There is nothing in {counted(len(names), 'tensor')}: {some(names, 3)}. Stage 3 writes such "
+        "placeholders; its real weights are in the step folder with the shards."
+    )

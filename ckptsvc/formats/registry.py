@@ -9,12 +9,13 @@ from .dcp import Dcp
 from .deepspeed import DeepSpeed
 from .megatron import Megatron
 from .native import Native, UncommittedNative
+from .plain_torch import PlainTorch
 from .safetensors import Safetensors
 from .verl import Verl
 
 # If several recognise a folder, the first one reads it. The runtime may have saved over a DeepSpeed tag, so its
 # manifest comes first. Its shards alone come last, so that an unfinished save does not hide an older checkpoint.
-FORMATS: list[Format] = [Native(), DeepSpeed(), Megatron(), Dcp(), Verl(), UncommittedNative(), Safetensors()]
+FORMATS: list[Format] = [Native(), DeepSpeed(), Megatron(), Dcp(), Verl(), UncommittedNative(), Safetensors(), PlainTorch()]
 
 
 def sharded_format(listing: Listing) -> Format | None:

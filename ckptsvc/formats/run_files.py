@@ -1,4 +1,4 @@
-"""Files that trainers write beside their steps: `latest`, and the Hugging Face Trainer's trainer_state.json."""
+"""Files that trainers write beside their shards: `latest`, the Trainer's trainer_state.json, and an index."""
 
 import json
 import os
@@ -6,7 +6,7 @@ from typing import Any
 
 from ..documents import parse_object
 from ..errors import AccessDenied, DamagedCheckpoint, Unsupported
-from ..storage import Store
+from ..storage import File, Reader, Store, damaged
 
 LATEST = "latest"
 LATEST_ITERATION = "latest_checkpointed_iteration.txt"  # Megatron's and verl's: a step number, or `release`
@@ -31,3 +31,16 @@ def read_trainer_state(store: Store, folder: str) -> dict[str, Any]:
             return parse_object(reader.read_document(file := store.file(path)), file)
     except (AccessDenied, DamagedCheckpoint, Unsupported):
         return {}
+
+
+def read_weight_map(index: File, reader: Reader, suffix: str) -> dict[str, list[str]]:
+    """The names that an index places in each of its shards."""
+    weight_map = parse_object(reader.read_document(index), index).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise damaged(index, "has no weight_map")
+    by_file: dict[str, list[str]] = {}
+    for tensor, name in weight_map.items():
+        if not isinstance(name, str) or not name.endswith(suffix) or "/" in name or not name.isprintable():
+            raise damaged(index, f"places {tensor} in {name!r}, which is not a {suffix[1:]} file of its own folder")
+        by_file.setdefault(name, []).append(tensor)
+    return dict(sorted(by_file.items()))

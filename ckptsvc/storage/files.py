@@ -25,6 +25,22 @@ class File(NamedTuple):
         return self.path if self.rank is None else f"{self.path} (rank {self.rank})"
 
 
+class Decompressed(File):
+    """A compressed zip archive inside `container`, as a file that ends with the one member that is read from it."""
+
+    container: File
+    start: int
+    length: int
+    member_start: int
+
+    @classmethod
+    def of(cls, container: File, start: int, length: int, member_start: int, member_size: int) -> Decompressed:
+        identity = container.inode << 64 | start + 1  # so that it equals no other part of the container
+        file = cls(container.path, member_start + member_size, container.modified_ns, identity, container.rank)
+        file.container, file.start, file.length, file.member_start = container, start, length, member_start
+        return file
+
+
 class Listing(NamedTuple):
     """A folder's entries by name, sorted. A dangling link counts as a file, so that its reader can name it."""
 

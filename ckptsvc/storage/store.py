@@ -12,7 +12,7 @@ from .. import limits
 from ..errors import AccessDenied, DamagedCheckpoint
 from . import urls
 from .disk import Disk, DiskReader
-from .files import File, Listing, damaged
+from .files import Decompressed, File, Listing, damaged
 
 if TYPE_CHECKING:
     from .bucket import Bucket
@@ -139,13 +139,18 @@ class Reader:
 
     def prefetch(self, ranges: Iterable[tuple[File, int, int]]) -> None:
         """A hint that these (file, offset, size) are read next. It is looked at only if the first is in a bucket."""
-        pending = iter(ranges)
+        pending = (wanted for wanted in ranges if type(wanted[0]) is not Decompressed)
         if (first := next(pending, None)) and urls.is_url(first[0].path):
             self._bucket_reader().prefetch([first, *(other for other in pending if urls.is_url(other[0].path))])
 
     def read_into(self, file: File, offset: int, buffer: memoryview) -> None:
         if offset < 0 or offset + len(buffer) > file.size:
             raise damaged(file, f"is cut short: it ends at byte {file.size:,}, before its data does", "file_cut")
+        if type(file) is Decompressed:
+            from . import zstd
+
+            zstd.read_into(file, offset, buffer, self.read)
+            return
         (self._bucket_reader() if urls.is_url(file.path) else self._disk).read_into(file, offset, buffer)
 
     def confirm(self) -> None:

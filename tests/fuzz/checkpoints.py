@@ -18,7 +18,7 @@ from .encodings import decoded
 from .mutations import Choices, mutated
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
-_DOCUMENTS = (".pt", ".metadata", ".safetensors", "index.json", "optimizer.json", "zero-manifest.json")
+_DOCUMENTS = (".pt", ".ckpt", ".bin", ".metadata", ".safetensors", "index.json", "optimizer.json", "zero-manifest.json")
 _READ = 3  # parameters, since a conversion reads them all anyway
 
 
@@ -43,7 +43,7 @@ class Checkpoints:
         with tempfile.TemporaryDirectory() as scratch:
             copy = Path(scratch, source.name)
             (shutil.copytree if source.is_dir() else shutil.copy)(source, copy)
-            files = sorted(path for path in Path(scratch).rglob("*") if path.name.endswith(_DOCUMENTS))
+            files = sorted(path for path in Path(scratch).rglob("*") if path.name.endswith(_DOCUMENTS) and path.is_file())
             chosen = choices.among([path for path in files if not path.name.startswith("rank-")])
             # Ranks are compared with each other, so most changes get far only if all ranks have them.
             alike = [path for path in files if _family(path) == _family(chosen)]

@@ -10,7 +10,7 @@ from .targets import TARGETS
 
 MEMORY, CPU_SECONDS = 1 << 30, 120
 RUNS = dict.fromkeys(TARGETS, 300) | {"deepspeed": 40, "layouts": 15, "dcp": 30, "native": 50, "export": 150}
-RUNS |= {"megatron": 30, "verl": 30}
+RUNS |= {"megatron": 30, "verl": 30, "torch": 40, "dcp-encodings": 30}
 
 
 def run(name):

@@ -29,6 +29,8 @@ TARGETS = {
     "dcp": Checkpoints("checkpoints/dcp-*/checkpoint"),
     "megatron": Checkpoints("trainers/megatron*/checkpoint"),
     "verl": Checkpoints("trainers/verl*/checkpoint"),
+    "torch": Checkpoints(*(f"trainers/{name}/checkpoint" for name in ("hf-*", "lightning-plain", "nanogpt"))),
+    "dcp-encodings": Checkpoints("trainers/dcp-*/checkpoint"),
     "native": Checkpoints("formats/native-1/run"),
     "export": Checkpoints("formats/export-1/*"),
 }

@@ -1,4 +1,4 @@
-"""The `.distcp` files. Each is a sequence of chunks, and each chunk is a complete `torch.save` archive."""
+"""The `.distcp` files. Each is a sequence of chunks, and a chunk is usually a complete `torch.save` archive."""
 
 from __future__ import annotations
 
@@ -6,12 +6,17 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ...catalog import Extent, Json, SingleFile
+from ... import limits
+from ...catalog import Box, Extent, Json, SingleFile, Tensor
 from ...documents import plain
 from ...errors import DamagedCheckpoint
 from ...storage import File, Reader, damaged
+from ..errors import unsupported
+from ..safetensors.header import Header, read_header
 from ..torchfile import StoredTensor, TorchFile, TorchFiles
+from ..torchfile.archive import decode_numbers
 from ..torchfile.values import is_unreadable_tensor
+from . import encodings
 from .metadata import Entry, Location
 
 _DESCRIPTOR = b"PK\x07\x08"  # follows a zip member's data, and is followed by its CRC
@@ -25,7 +30,11 @@ class _ChunkReader(Reader):
     def __init__(self, reader: Reader, file: File, location: Location) -> None:
         self.file = file._replace(size=location.length)
         self._inner, self._whole, self._start = reader, file, location.offset
-        self.head = reader.read(file, location.offset, min(location.length, _READ_AT_ONCE))
+        if location.is_compressed:
+            self.head = encodings.decompressed(reader, file, location)
+            self.file = file._replace(size=len(self.head))
+        else:
+            self.head = reader.read(file, location.offset, min(location.length, _READ_AT_ONCE))
 
     def open(self) -> TorchFile:
         return TorchFiles(self).open(self.file)
@@ -59,11 +68,12 @@ class Chunks:
         self._files = files
         self._layouts: dict[object, ChunkLayout | None] = {}
         self._values: dict[bytes, Value] = {}
+        self._headers: dict[tuple[File, int], Header] = {}
 
     def value(self, location: Location) -> Value:
         """Small values are cached, because thousands of parameters repeat the same hyperparameters."""
         window = self._window(location)
-        if location.length > len(window.head):
+        if window.file.size > _READ_AT_ONCE:
             return _decode(window)
         if window.head not in self._values:
             if len(self._values) == _VALUES_KEPT:
@@ -73,9 +83,33 @@ class Chunks:
 
     def open(self, location: Location) -> TorchFile:
         """The chunk's archive. The tensors that it gives lie in the `.distcp` file."""
+        if location.is_compressed:
+            raise unsupported(self._files[location.name].path, "ZStandard, around tensors inside a pickled value")
         source = self._window(location).open()
         source.embed_in(self._files[location.name], location.offset)
         return source
+
+    def is_safetensors(self, location: Location) -> bool:
+        file = self._files[location.name]
+        fits = not location.is_compressed and location.offset + 10 <= file.size
+        return fits and self._reader.read(file, location.offset, 10)[8:] == b'{"'
+
+    def encoded_tensor(self, entry: Entry, box: Box, location: Location) -> Tensor | None:
+        """A chunk that is compressed, or else one that is in its file's safetensors part."""
+        file, start = self._files[location.name], location.offset
+        if location.is_compressed:
+            return encodings.compressed_tensor(self._reader, file, location, entry, box)
+        if (file, start) not in self._headers:
+            window = self._window(Location(location.name, start, file.size - start))
+            self._headers[file, start] = read_header(window.file, window)
+        return encodings.serialized_tensor(self._headers[file, start], file, start, entry, box)
+
+    def number(self, tensor: Tensor) -> Value:
+        """The value of a tensor of the safetensors serialization."""
+        if tensor.numel != 1:
+            return Value(f"<tensor {list(tensor.shape)}>", tensor.numel > 1)
+        numbers = decode_numbers(self._reader.read(*tensor.locate(0), tensor.dtype.size), tensor.dtype)
+        return Value(plain(next(iter(numbers), None)), False)
 
     def layout(self, entry: Entry, shape: tuple[int, ...], location: Location) -> ChunkLayout | None:
         """None if the tensor is not a plain view of a storage.
@@ -127,6 +161,10 @@ class Chunks:
 
 def _decode(window: _ChunkReader) -> Value:
     source = window.open()
+    return decode_value(source, source.root)
+
+
+def decode_value(source: TorchFile, saved: Any) -> Value:
     holds_tensors = False
 
     def leaf(value: Any) -> Json:
@@ -135,4 +173,4 @@ def _decode(window: _ChunkReader) -> Value:
         return source.plain_leaf(value)
 
     # The limit grows with the file, because this may be the list of a group's 50,000 names.
-    return Value(plain(source.root, leaf, most=window.file.size), holds_tensors)
+    return Value(plain(saved, leaf, most=min(source.file.size, limits.VALUES)), holds_tensors)

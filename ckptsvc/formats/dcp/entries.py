@@ -35,7 +35,7 @@ class CheckpointFolder:
             is_large = file.size > limits.PICKLE_OPERATIONS
             self._merge(read_metadata(file, reader, _data_bytes(store, paths) if is_large else 0), file)
         places = sorted(place for entry in self.entries.values() for place in entry.chunks.values())
-        ends = {name: offset + length for name, offset, length in places}
+        ends = {name: offset + length for name, offset, length, _ in places}
         if absent := [(name, _rank(name)) for name in sorted(ends.keys() - paths.keys())]:
             raise missing_files(folder, absent)
         self._data = dict(zip(ends, store.files([(paths[name], _rank(name)) for name in ends]), strict=True))
@@ -45,7 +45,11 @@ class CheckpointFolder:
             reader.read_start(file, 1)  # raises a clear error for an empty file or a Git LFS pointer
             if file.size < ends[name]:
                 raise damaged(file, f"is cut short: it has {file.size:,} bytes of {ends[name]:,}", "file_cut")
-        self._require_archives(places, reader, folder)
+        sample = next((p for e in self.entries.values() if e.shape is not None for p in e.chunks.values()), None)
+        self._is_safetensors = sample is not None and self._chunks.is_safetensors(sample)
+        if self._is_safetensors:  # all tensors of a file then have one offset
+            places = sorted(place for e in self.entries.values() if e.shape is None for place in e.chunks.values())
+        self._require_no_overlap(places)
 
     def _merge(self, entries: dict[str, Entry], file: File) -> None:
         """If each rank wrote its own metadata, every one lists the replicated chunks. The first is used."""
@@ -57,12 +61,9 @@ class CheckpointFolder:
             for box, location in entry.chunks.items():
                 known.chunks.setdefault(box, location)
 
-    def _require_archives(self, places: Sequence[Location], reader: Reader, folder: str) -> None:
-        """Check that no chunks overlap. The metadata has no checksum, so this is how a wrong offset is detected."""
-        sample = next((place for e in self.entries.values() if e.shape for place in e.chunks.values()), None)
-        if sample and reader.read(self._data[sample.name], sample.offset, 10)[8:] == b'{"':
-            raise unsupported(folder, "the safetensors serialization of PyTorch's distributed checkpoints")
-        for before, (name, offset, _) in pairwise(places):
+    def _require_no_overlap(self, places: Sequence[Location]) -> None:
+        """The metadata has no checksum, so this is how a wrong offset is detected."""
+        for before, (name, offset, _, _) in pairwise(places):
             if name == before.name and offset < before.offset + before.length:
                 raise damaged(self._metadata[0], f"is corrupt: it places two chunks at byte {offset:,} of {name}")
 
@@ -83,6 +84,8 @@ class CheckpointFolder:
         """Read an entry that is not a tensor, or is a tensor of one element."""
         if (location := next(iter(entry.chunks.values()), None)) is None:
             return Value(None, False)
+        if self._is_safetensors and entry.shape is not None:
+            return self._chunks.number(tensor) if (tensor := self.tensor(entry)) else Value(None, False)
         return self._chunks.value(location)
 
     def open_value(self, entry: Entry) -> TorchFile:
@@ -103,6 +106,12 @@ class CheckpointFolder:
         self._crcs[entry.name] = crcs = []
         tiles = []
         for box, location in entry.chunks.items():
+            if location.is_compressed or self._is_safetensors:
+                if (piece := self._chunks.encoded_tensor(entry, box, location)) is None:
+                    return None
+                crcs.append(0)
+                tiles.append(Tile.at(box.corner, piece))
+                continue
             if (layout := self._chunks.layout(entry, box.shape, location)) is None:
                 return None
             file, start, storage = self._data[location.name], location.offset, layout.storage

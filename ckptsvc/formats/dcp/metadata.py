@@ -16,12 +16,14 @@ from ..torchfile.values import DTYPES_BY_NAME, as_counts, as_shape, builders, is
 
 Path = tuple[str | int, ...]
 _NEWEST_VERSION = 1
+_ZSTD = "stream.zstd/1"
 
 
 class Location(NamedTuple):
     name: str
     offset: int
     length: int
+    is_compressed: bool = False
 
 
 @dataclass(slots=True)
@@ -126,9 +128,10 @@ def _dtype(properties: Opaque) -> DType | None:
 
 
 def _location(stored: dict[str, Any], file: File) -> Location:
-    if stored.get("transform_descriptors"):
-        raise unsupported(file.path, "a compressing or encrypting extension of PyTorch's distributed checkpoints")
-    location = Location(_name(stored["relative_path"], file), stored["offset"], stored["length"])
-    if "/" in location.name or not (location.name.isprintable() and all(map(is_count, location[1:]))):
+    extensions = stored.get("transform_descriptors") or []
+    if extensions and [_name(name, file) for name in extensions[:2]] != [_ZSTD]:
+        raise unsupported(file.path, "an extension of PyTorch's distributed checkpoints other than ZStandard")
+    location = Location(_name(stored["relative_path"], file), stored["offset"], stored["length"], bool(extensions))
+    if "/" in location.name or not (location.name.isprintable() and all(map(is_count, location[1:3]))):
         raise ValueError
     return location

@@ -6,11 +6,12 @@ import os
 from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import islice
+from typing import Protocol
 
-from ...catalog import Catalog, DType, Parameter, Tensor, Training
+from ...catalog import Catalog, Checksums, DType, Parameter, Tensor, Training
 from ...catalog.wrappers import absent_bases
 from ...errors import NotFound
-from ...storage import Store
+from ...storage import File, Store
 from ...wording import some
 from ..errors import UNREADABLE_TENSOR, choices, missing_files, unsupported
 from ..run_files import read_trainer_state
@@ -39,11 +40,29 @@ def read_catalog(store: Store, paths: Sequence[str], key: str | None) -> Catalog
         if any(name.startswith("rng_state/shard_") for name in parts[0].entries):  # only Megatron has such keys
             raise missing_files(path, [("metadata.json", None)])
         step = read_trainer_state(store, os.path.dirname(path)).get("global_step")
-        return _CatalogReader(path, parts, key).catalog(step if is_count(step) else None)
+        return CatalogReader(path, parts, key).catalog(step if is_count(step) else None)
 
 
-class _CatalogReader:
-    def __init__(self, path: str, parts: list[CheckpointFolder], key: str | None) -> None:
+class SavedDict(Protocol):
+    """The entries of a nested dict that was saved, in a CheckpointFolder or in one torch.save file."""
+
+    entries: dict[str, Entry]
+
+    @property
+    def files(self) -> list[File]: ...
+
+    @property
+    def checksums(self) -> dict[File, Checksums]: ...
+
+    def fingerprint(self, entry: Entry) -> object: ...
+
+    def value(self, entry: Entry) -> Value: ...
+
+    def tensor(self, entry: Entry) -> Tensor | None: ...
+
+
+class CatalogReader:
+    def __init__(self, path: str, parts: Sequence[SavedDict], key: str | None) -> None:
         self._path = path
         self._parts = parts
         self._was_chosen = key is not None

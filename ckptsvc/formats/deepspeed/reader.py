@@ -187,12 +187,13 @@ class _CatalogReader:
     def _join(self, state_dicts: Sequence[StateDict], contents: ShardContents) -> StateDict:
         if len(state_dicts) == 1:
             return state_dicts[0]
-        from .parallel.join_rules import UserRules
+        from .parallel.join_rules import RecordedRules, UserRules
         from .parallel.tensor_parallel import TensorParallelJoiner
 
         folder = self._names.folder
         rules = UserRules(self._files.store, self._options.tp_rules, folder)
-        joiner = TensorParallelJoiner([stages[0].model for stages in self._slices], rules, self._files.tensors, folder)
+        models = [stages[0].model for stages in self._slices]
+        joiner = TensorParallelJoiner([model.file for model in models], RecordedRules(models), rules, self._files.tensors, folder)
         joined = joiner.join(state_dicts)
         if rules.path:
             self._consulted = (self._files.store.file(rules.path),)

@@ -20,6 +20,7 @@ _ACCELERATE = re.compile(r"pytorch_model(_fsdp)?(_(?P<number>[0-9]+))?")
 _NAMES_A_STEP = re.compile(
     r"(checkpoint|ckpt|step|iter(ation)?|epoch)[-_= ]?[0-9]|best|last|latest|final|universal|^[0-9]+$", re.IGNORECASE
 )
+_TORCH_SUFFIX = re.compile(r"\.(pth?|ckpt|bin)$")
 _DIGITS = re.compile("[0-9]+")
 
 
@@ -50,9 +51,9 @@ def is_accelerates(step: Step) -> bool:
 
 
 def has_key(step: Step, key: str | None) -> bool:
-    """Whether `key` names this folder. Accelerate's models also go by their numbers."""
+    """Whether `key` names this folder or file. Accelerate's models also go by their numbers."""
     numbered = _ACCELERATE.fullmatch(step.tag)
-    return key == step.tag or bool(numbered and key == (numbered["number"] or "0"))
+    return key in (step.tag, _TORCH_SUFFIX.sub("", step.tag)) or bool(numbered and key == (numbered["number"] or "0"))
 
 
 def choose_model(models: Sequence[Step], key: str | None) -> Step:

@@ -6,7 +6,7 @@ import contextlib
 import os
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...catalog import Catalog
 from ...errors import AccessDenied, CkptsvcError, DamagedCheckpoint, NotFound
@@ -19,7 +19,7 @@ from . import unread
 
 _NUMBERED = re.compile(r"(?:checkpoint|ckpt|step|iter(?:ation)?)[-_= ]?([0-9]{1,18})", re.IGNORECASE)
 # Only these names are sure to count the run's steps. In `epoch1_step0`, the count may restart with each epoch.
-_GLOBAL_STEP = re.compile(rf"(?:global_|epoch=[0-9]+-)?{_NUMBERED.pattern}(?:\.ckpt)?", re.IGNORECASE)
+_GLOBAL_STEP = re.compile(rf"(?:global_|epoch=[0-9]+-)?{_NUMBERED.pattern}(?:\.ckpt|\.pth?)?", re.IGNORECASE)
 # A save folder is what a trainer puts around one step's files, such as the Trainer's `checkpoint-500`.
 _SAVE_FOLDER = re.compile(r"(checkpoint|ckpt|(global_)?step|iter(ation)?|epoch)[-_=]?[0-9]+|checkpoints?|.+\.ckpt")
 _MOST_NESTED_SAVE_FOLDERS = 3
@@ -62,9 +62,14 @@ class Step:
         outer = os.path.basename(os.path.dirname(self.path))
         return [outer, self.tag] if _SAVE_FOLDER.fullmatch(outer) else [self.tag]
 
+    @property
+    def _named_step(self) -> int | None:
+        match = next(filter(None, map(_GLOBAL_STEP.fullmatch, self._names)), None)
+        return int(match[1]) if match else None
+
     def number(self, store: Store) -> int | None:
-        if match := next(filter(None, map(_GLOBAL_STEP.fullmatch, self._names)), None):
-            return int(match[1])
+        if self._named_step is not None:
+            return self._named_step
         try:
             counted = self.format.peek_step(store, self.path)
         except CkptsvcError:
@@ -88,7 +93,14 @@ class Step:
         for folder in options.shard_dirs if self.format.sharded else ():
             found = self._on_other_node(store, folder)
             paths.setdefault(store.resolved(found), found)
-        return self.format.read(store, list(paths.values()), options)
+        catalog = self.format.read(store, list(paths.values()), options)
+        if self.format.sharded:
+            return catalog
+        from ..plain_torch.beside import with_optimizer_beside
+
+        if catalog.training.step is None:
+            catalog = replace(catalog, training=replace(catalog.training, step=self._named_step))
+        return with_optimizer_beside(store, catalog)
 
     def find_damage(self, store: Store, on_one_node: bool) -> Iterator[DamagedCheckpoint]:
         with contextlib.suppress(NotFound, AccessDenied):
@@ -110,17 +122,24 @@ def steps_in(store: Store, run: Listing) -> list[Step]:
         return [Step(run.path, format)]
     children = list(_children(store, run))
     steps = _without_links(store, run, _sharded_steps(store, children))
-    if not steps and (format := unsharded_format(run)):
-        return [Step(run.path, format)]
+    own, saved = [] if steps else _unsharded_steps(run), []
     for save in children:
-        if _SAVE_FOLDER.fullmatch(os.path.basename(save.path)) and (format := unsharded_format(save)):
-            # The Trainer writes the model file, the shards and then `latest`. So with `latest`, shards were deleted.
-            was_pruned = LATEST in save.files and not any(_lies_in(step, save.path) for step in steps)
-            if was_pruned or not any(step.format.sharded for step in steps):
-                steps.append(Step(save.path, format))
+        # The Trainer writes the model file, the shards and then `latest`. So with `latest`, shards were deleted.
+        was_pruned = LATEST in save.files and not any(_lies_in(step, save.path) for step in steps)
+        if _SAVE_FOLDER.fullmatch(os.path.basename(save.path)) and (was_pruned or not steps):
+            saved += _unsharded_steps(save)
+    # A stray .pt file must not hide a run of safetensors files, so only the first of the formats counts.
+    preferred = min((step.format for step in (*own, *saved)), key=FORMATS.index, default=None)
+    own, saved = ([step for step in found if step.format is preferred] for found in (own, saved))
+    steps += own if own and (own[0].path == run.path or not saved) else saved
     if len(steps) > 1:
         steps.sort(key=lambda step: _age(store, step))
     return steps
+
+
+def _unsharded_steps(listing: Listing) -> list[Step]:
+    format = unsharded_format(listing)
+    return [Step(path, format) for path in format.steps_of(listing)] if format else []
 
 
 def _age(store: Store, step: Step) -> tuple[int, str, int]:
@@ -174,7 +193,7 @@ def walk(store: Store, root: Listing, deepest: int = _DEEPEST_WALK) -> Iterator[
         format = unsharded_format(listing)
         is_all_that_was_given = depth == 0 and not children
         if format and format.is_listed(listing, is_all_that_was_given) and not any(map(sharded_format, children)):
-            yield Step(listing.path, format)
+            yield from _unsharded_steps(listing)
         for child in reversed(children):
             if (real := store.resolved(child.path)) not in seen:
                 seen.add(real)

@@ -8,9 +8,10 @@ import re
 from collections.abc import Iterator, Sequence
 
 from ...catalog import Catalog
-from ...errors import CkptsvcError
+from ...errors import CkptsvcError, DamagedCheckpoint
 from ...storage import File, Listing, Reader, Store
 from ...wording import option
+from ..registry import format_of
 from ..run_files import read_trainer_state
 from ..safetensors.conventions import SUFFIX
 from ..safetensors.header import read_header
@@ -31,7 +32,7 @@ def other_models_of_run(store: Store, run: Listing, step_path: str) -> list[str]
     if final := next(filter(_MODEL_FILE.fullmatch, run.files), None):
         warnings.append(
             f"{save} was taken, but the folder also has a final model of its own, which may be from another step: "
-            f"{run.child(final)}." + (" To read that one, give this file as the source." * final.endswith(SUFFIX))
+            f"{run.child(final)}. To read that one, give this file as the source."
         )
     return warnings
 
@@ -50,6 +51,16 @@ def placeholder_files(store: Store, catalog: Catalog, folders: Sequence[str]) ->
             empty = [name for name, shape in shapes.items() if 0 in shape and name not in truly_empty]
             if file not in catalog.files and (empty or not shapes):
                 yield file, empty
+
+
+def damaged_optimizer_file(store: Store, catalog: Catalog) -> Iterator[DamagedCheckpoint]:
+    """An optimizer.pt beside a model file. The model opens without it, but a trainer cannot resume."""
+    if catalog.no_optimizer_reason and not format_of(catalog).sharded:
+        from ..plain_torch.beside import optimizer_path
+        from ..torchfile import damaged_archives
+
+        if path := optimizer_path(store, catalog):
+            yield from damaged_archives(store, [(path, None)])
 
 
 def _model_files(store: Store, folders: Sequence[str]) -> Iterator[str]:

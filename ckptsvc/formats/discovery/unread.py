@@ -12,6 +12,7 @@ from ...storage import Store
 from ...wording import some
 
 _SAVE_AS_SAFETENSORS = "Load it with the library that wrote it, and save its state dict with safetensors."
+_SAVE_WHOLE = "Save it with torch.distributed.checkpoint. If that file holds the whole model, rename it to model.pt."
 _MOST_FOLDERS = 200
 _DEEPEST = 3
 # A pattern for the end of a file's path, the format, and what to do. The first match is reported.
@@ -24,11 +25,7 @@ _FORMATS = (
     (r"[^/]+\.gguf", "a GGUF model", "Give the model that it was converted from."),
     (r"[^/]+\.onnx", "an ONNX model", "Give the model that it was converted from."),
     (r"[^/]+\.(msgpack|h5|keras|data-\d+-of-\d+)", "a Flax or TensorFlow checkpoint", _SAVE_AS_SAFETENSORS),
-    (
-        r"(?!optim|sched|scaler|rng_state|random_states)[^/]+\.(ckpt|pth?)|[^/]*model[^/]*\.bin(\.index\.json)?",
-        "a plain torch.save checkpoint",
-        "Load it with torch.load, and save its state dict with safetensors.",
-    ),
+    (r"(?!optim|rng_|extra_)[^/]*rank[-_]?\d+[^/]*\.(pth?|bin|ckpt)", "one rank's torch.save file", _SAVE_WHOLE),
 )
 
 
@@ -40,9 +37,10 @@ def no_checkpoint(store: Store, path: str) -> CkptsvcError:
             subject = f"{path} holds {format} ({os.path.relpath(found, path)})" if is_folder else f"{path} is {format}"
             # Programs already know this code for a path that cannot be opened.
             return NotFound(f"{subject}, which this release does not read. {advice}", "checkpoint_not_found")
-    looked_for = "ckptsvc reads the shards of DeepSpeed, Megatron, verl, PyTorch DCP and its runtime, and safetensors."
+    looked_for = ("ckptsvc reads the shards of DeepSpeed, Megatron, verl, PyTorch DCP and its runtime, safetensors, and "
+"models in torch.save files (.pt, .pth, .ckpt, pytorch_model.bin).")
     if not is_folder:
-        return NotFound(f"{path} is neither a shard nor a safetensors file. {looked_for}", "checkpoint_not_found")
+        return NotFound(f"{path} is neither a shard nor a model file. {looked_for}", "checkpoint_not_found")
     contents = f"It has {some((os.path.relpath(file, path) for file in files), 4)}" if files else "It has no files"
     return NotFound(f"{path} holds no checkpoint. {contents}. {looked_for}", "checkpoint_not_found")
 

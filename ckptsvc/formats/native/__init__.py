@@ -19,9 +19,13 @@ class Native(Format):
         return name == MANIFEST
 
     def read(self, store: Store, paths: Sequence[str], options: ReadOptions) -> Catalog:
-        from .reader import read_part
+        from .reader import read_parts
 
-        return read_part(store, list(map(store.listing, paths)))
+        if len(parts := read_parts(store, list(map(store.listing, paths)))) == 1:
+            return parts[0]
+        from .parts import join_parts
+
+        return join_parts(store, parts, options)
 
     def peek_step(self, store: Store, path: str) -> int | None:
         from .reader import peek_step

@@ -67,6 +67,15 @@ def checking_structure(file: File) -> Iterator[None]:
         raise damaged(file, f"does not follow the runtime's format ({type(error).__name__}: {error})") from None
 
 
+def read_parts(store: Store, listings: Sequence[Listing]) -> list[Catalog]:
+    """What each model-parallel rank saved. Without an mpu there is one part."""
+    file, manifest = open_manifest(store, listings)
+    with checking_structure(file):
+        if not 0 < len(manifest["parts"]) <= limits.RANKS:
+            raise ValueError("it has no parts, or too many")
+        return [_catalog(store, listings, file, manifest, part) for part in range(len(manifest["parts"]))]
+
+
 def read_part(store: Store, listings: Sequence[Listing], part: int = 0, parts: int = 1) -> Catalog:
     """The part of the model that one of `parts` model-parallel ranks saved."""
     file, manifest = open_manifest(store, listings)
@@ -76,35 +85,39 @@ def read_part(store: Store, listings: Sequence[Listing], part: int = 0, parts: i
                 f"{listings[0].path} was saved by {len(manifest['parts'])} model-parallel ranks, not {parts}, and only "
                 "the script knows how their parts join. Load it with the runtime and an mpu of that size."
             )
-        described = manifest["parts"][part]
-        shards = _Shards(store, listings, described["files"])
-        groups = tuple(
-            Group(_settings(group["hyperparameters"]), tuple(_typed(name, str) for name in group["parameters"]))
-            for group in described["groups"]
-        )
-        training, parameters = manifest["training"], _parameters(described["parameters"], shards, len(groups))
-        if any(parameters[name].group != number for number, group in enumerate(groups) for name in group.order):
-            raise ValueError("a group lists a parameter of another")
-        return Catalog(
-            format="native",
-            path=listings[0].path,
-            files=(*shards.files, file),
-            parameters=parameters,
-            groups=groups,
-            training=Training(
-                step=_count(training["step"]),
-                stage=_count(training["stage"]),
-                world_size=len(shards.files),
-                precision=plain(_typed(training["precision"], str)),
-                writer=plain(_typed(manifest["writer"], str)),
-                skipped_steps=_count(training["skipped_steps"]),
-                samples=_count(training["samples"]),
-                config=_settings(training["config"]),
-            ),
-            checksums=shards.checksums,
-            missing={_typed(name, str): "the trainer left the frozen weights out" for name in described["missing"]},
-            warnings=_other_saves(listings[0]),
-        )
+        return _catalog(store, listings, file, manifest, part)
+
+
+def _catalog(store: Store, listings: Sequence[Listing], file: File, manifest: dict[str, Any], part: int) -> Catalog:
+    described = manifest["parts"][part]
+    shards = _Shards(store, listings, described["files"])
+    groups = tuple(
+        Group(_settings(group["hyperparameters"]), tuple(_typed(name, str) for name in group["parameters"]))
+        for group in described["groups"]
+    )
+    training, parameters = manifest["training"], _parameters(described["parameters"], shards, len(groups))
+    if any(parameters[name].group != number for number, group in enumerate(groups) for name in group.order):
+        raise ValueError("a group lists a parameter of another")
+    return Catalog(
+        format="native",
+        path=listings[0].path,
+        files=(*shards.files, file),
+        parameters=parameters,
+        groups=groups,
+        training=Training(
+            step=_count(training["step"]),
+            stage=_count(training["stage"]),
+            world_size=len(shards.files),
+            precision=plain(_typed(training["precision"], str)),
+            writer=plain(_typed(manifest["writer"], str)),
+            skipped_steps=_count(training["skipped_steps"]),
+            samples=_count(training["samples"]),
+            config=_settings(training["config"]),
+        ),
+        checksums=shards.checksums,
+        missing={_typed(name, str): "the trainer left the frozen weights out" for name in described["missing"]},
+        warnings=_other_saves(listings[0]),
+    )
 
 
 class _Shards:

@@ -10,7 +10,7 @@ from ...errors import DamagedCheckpoint
 from ...planned import PlannedFiles
 from ...storage import Listing, Store
 from ..base import CheckpointPlan, ExportRequest, Format, ReadOptions, ResumeRequest
-from .conventions import MODEL, SUFFIX, stem_of
+from .conventions import INDEX_SUFFIX, MODEL, PIECES_FILE, SUFFIX, stem_of
 from .header import damaged_headers
 from .plan import plan_folder, plan_one_file
 
@@ -37,7 +37,11 @@ class Safetensors(Format):
     def is_listed(self, listing: Listing, is_root: bool) -> bool:
         """Many kinds of data are stored as safetensors, so only a model's usual file name counts."""
         stems = set(filter(None, map(stem_of, listing.files)))
-        return MODEL in stems or (is_root and len(stems) == 1)
+        return MODEL in stems or any(map(PIECES_FILE.fullmatch, listing.files)) or (is_root and len(stems) == 1)
+
+    def belongs_to_sibling(self, folder: str, parent: Listing) -> bool:
+        """DCP's HuggingFaceStorageWriter leaves the ranks' pieces there when it has joined them."""
+        return folder == "sharded" and MODEL + INDEX_SUFFIX in parent.files
 
     def peek_step(self, store: Store, path: str) -> None:
         """Such a step is known by its folder's name alone."""

@@ -23,6 +23,9 @@ TIED_KEY = "ckptsvc.tied"
 ASSETS_KEY = "ckptsvc.assets"
 OPTIMIZER_KEY = "ckptsvc.optimizer"  # optimizer.json, in an export that is one file
 
+# One rank's pieces of tensors, as DCP's HuggingFaceStorageWriter saves them. Ranks count from 1.
+PIECES_FILE = re.compile(r"shard-(?P<rank>[0-9]{5})-model-(?P<number>[0-9]{5})-of-(?P<count>[0-9]{5})\.safetensors")
+
 _MEMBER = re.compile(r"(?P<stem>.+?)(-(?P<number>[0-9]{5,6})-of-(?P<count>[0-9]{5,6}))?\.safetensors(\.index\.json)?")
 
 

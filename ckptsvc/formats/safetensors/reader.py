@@ -11,14 +11,14 @@ from ...documents import parse_object
 from ...errors import Unsupported
 from ...storage import File, Listing, Reader, Store, damaged
 from ...wording import counted, some
-from ..errors import DEFAULT_KEY, ambiguous_model, other_models_warning, unknown_key
+from ..errors import DEFAULT_KEY, ambiguous_model, empty_placeholders_warning, other_models_warning, unknown_key
+from ..run_files import read_weight_map
 from . import conventions, optimizer_json
-from .conventions import ADAPTER, INDEX_SUFFIX, MODEL, OPTIMIZER, OPTIMIZER_JSON, SUFFIX
+from .conventions import ADAPTER, INDEX_SUFFIX, MODEL, OPTIMIZER, OPTIMIZER_JSON, PIECES_FILE, SUFFIX
 from .header import read_header
+from .pieces import holds_pieces, read_pieces
 
-_DCP_PIECES_KEY = "DCP_SHARDING_INFO"
 _FURTHER_MODEL = re.compile(r"model_[0-9]+|.*ema.*")  # Accelerate numbers its second and later models
-_DCP_RANK_FILE = re.compile(r"shard-[0-9]+-")
 
 
 @dataclass
@@ -31,13 +31,6 @@ class _FileSet:
 
     def add(self, file: File, reader: Reader) -> dict[str, Tensor]:
         header = read_header(file, reader)
-        if _DCP_PIECES_KEY in header.metadata and _DCP_RANK_FILE.match(file.name):
-            raise Unsupported(
-                f"{file} holds one rank's pieces of tensors, as PyTorch's HuggingFaceStorageWriter saves them. Join "
-                "them with its `consolidate_safetensors_files`, and give the folder that this writes.",
-                file=file.path,
-                rank=file.rank,
-            )
         if repeated := sorted(header.tensors.keys() & self.tensors.keys()):
             raise damaged(file, f"repeats {some(repeated, 3)} from another shard", "shard_mismatch")
         if conventions.is_ours(header.metadata, file):
@@ -60,6 +53,10 @@ def read_catalog(store: Store, path: str, key: str | None = None) -> Catalog:
             weights.add(store.file(path), reader)
             return _catalog(path, weights, _FileSet(), None, [])
         listing = store.listing(folder)
+        candidates = [name] if name or MODEL in stems_in(listing) else listing.files
+        piece = next(filter(PIECES_FILE.fullmatch, candidates), None)
+        if piece and holds_pieces(read_header(store.file(listing.child(piece)), reader)):
+            return read_pieces(store, reader, listing)
         models = [] if name else [stem for stem in stems_in(listing) if stem != OPTIMIZER] or [OPTIMIZER]
         stem = conventions.stem_of(name) or _model_stem(folder, models, key)
         weights = _read_set(store, reader, listing, stem, prefer_shards=bool(name))
@@ -87,7 +84,7 @@ def _model_stem(folder: str, stems: list[str], key: str | None) -> str:
         return str(key)
     if key not in (None, DEFAULT_KEY) and len(stems) > 1:
         raise unknown_key(folder, str(key), stems)
-    if MODEL not in stems and len(stems) > 1 and not all(map(_DCP_RANK_FILE.match, stems)):
+    if MODEL not in stems and len(stems) > 1:
         raise ambiguous_model(folder, stems)
     return MODEL if MODEL in stems else stems[0]
 
@@ -100,7 +97,7 @@ def _read_set(store: Store, reader: Reader, listing: Listing, stem: str, prefer_
         result.add(store.file(listing.child(stem + SUFFIX)), reader)
     elif stem + INDEX_SUFFIX in listing.files:
         index = store.file(listing.child(stem + INDEX_SUFFIX))
-        for name, promised in _read_index(index, reader).items():
+        for name, promised in read_weight_map(index, reader, SUFFIX).items():
             found = result.add(file := store.file(listing.child(name)), reader)
             if absent := [tensor for tensor in promised if tensor not in found]:
                 raise damaged(file, f"lacks {some(absent, 3)}, which {index.name} places in it", "shard_mismatch")
@@ -111,18 +108,6 @@ def _read_set(store: Store, reader: Reader, listing: Listing, stem: str, prefer_
     else:
         raise damaged(listing.child(stem + INDEX_SUFFIX), "is missing, and the shards are not one set", "shard_missing")
     return result
-
-
-def _read_index(index: File, reader: Reader) -> dict[str, list[str]]:
-    weight_map = parse_object(reader.read_document(index), index).get("weight_map")
-    if not isinstance(weight_map, dict) or not weight_map:
-        raise damaged(index, "has no weight_map")
-    by_file: dict[str, list[str]] = {}
-    for tensor, name in weight_map.items():
-        if not isinstance(name, str) or not name.endswith(SUFFIX) or "/" in name or not name.isprintable():
-            raise damaged(index, f"places {tensor} in {name!r}, which is not a safetensors file of its own folder")
-        by_file.setdefault(name, []).append(tensor)
-    return dict(sorted(by_file.items()))
 
 
 def _catalog(
@@ -151,10 +136,7 @@ def _catalog(
                 # metadata.
                 parameters[alias] = original if own is None else replace(original, name=alias, weight=own)
     if empty := [name for name, tensor in weights.tensors.items() if tensor.shape == (0,) and not weights.ours]:
-        warnings.append(
-            f"There is nothing in {counted(len(empty), 'tensor')}: {some(empty, 3)}. Stage 3 writes such "
-            "placeholders; its real weights are in the step folder with the shards."
-        )
+        warnings.append(empty_placeholders_warning(empty))
     files = (*weights.files, *states.files)
     return Catalog("safetensors", path, files, parameters, tuple(groups), Training(step), warnings=tuple(warnings))
 

@@ -154,14 +154,6 @@ def test_no_optimizer_to_export(refusal):
     assert "holds no optimizer state" in refusal(CASE.folder / "truth.safetensors", "--optimizer")
 
 
-@pytest.mark.parametrize("name", ["optimizer.pt", "optimizer.bin"])
-def test_an_optimizer_file_that_is_not_read_is_named(name, tmp_path, refusal):
-    (model := tmp_path / "model").mkdir()
-    save_file({"weight": torch.ones(1)}, model / "model.safetensors")
-    torch.save(torch.optim.Adam([torch.ones(1)]).state_dict(), model / name)
-    assert f"is in {model / name}, which ckptsvc cannot read" in refusal(model, "--optimizer")
-
-
 @pytest.mark.parametrize(
     "options",
     [

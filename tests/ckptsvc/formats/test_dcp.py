@@ -253,22 +253,6 @@ def test_a_chunk_that_was_moved_onto_another_is_refused(saved, refusal):
     assert "two chunks at byte 0" in refusal(folder)
 
 
-@pytest.mark.parametrize("beside", [{}, {"step": 3}])
-def test_the_safetensors_serialization_is_refused_by_name(beside, trained, tmp_path, refusal):
-    writer = dcp.FileSystemWriter(tmp_path / "saved", serialization_format=SerializationFormat.SAFETENSORS)
-    dcp.save({"model": trained[0].state_dict(), **beside}, storage_writer=writer)
-    assert "the safetensors serialization" in refusal(tmp_path / "saved")
-
-
-def test_one_ranks_safetensors_pieces_are_not_taken_for_the_model(trained, tmp_path, refusal):
-    writer = dcp.HuggingFaceStorageWriter(str(tmp_path / "saved"), save_distributed=True)
-    dcp.save(trained[0].state_dict(), storage_writer=writer)
-    (piece,) = (tmp_path / "saved").rglob("shard-*.safetensors")
-    assert "one rank's pieces" in refusal(piece)
-    shutil.copy(piece, piece.with_name(piece.name.replace("shard-00001", "shard-00002")))
-    assert "one rank's pieces" in refusal(piece.parent)
-
-
 def test_torchaos_float8_training_wrapper_holds_the_fp32_weight(out):
     case = Case(FIXTURES / "faults" / "dcp-float8-training")
     assert ckptsvc.convert(case.run, out).unchecked_bytes == 0

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ....catalog import WEIGHT, Parameter, Tensor, Tile, TilingError, tiled
 from ....errors import Unsupported
 from ....reading import TensorReader
 from ....reading.samples import samples_equal
+from ....storage import File
 from ....wording import counted, option, some
 from ..contents import with_replicas
 from ..files.consistency import mismatch
-from ..files.model_file import ModelFile
 from ..state_dict import StateDict
 from .join_rules import RULES_FILE, Copies, Implied, RecordedRules, UserRules
 from .splits import Split
@@ -21,12 +21,12 @@ _UNRECORDED = "the checkpoint does not say"
 
 
 class TensorParallelJoiner:
-    """`models` has one for each tensor-parallel rank."""
+    """`files` has one for each tensor-parallel rank. `recorded` is None for a format that records no splits."""
 
-    def __init__(self, models: Sequence[ModelFile], user: UserRules, reader: TensorReader, folder: str) -> None:
-        self._models = models
+    def __init__(self, files: Sequence[File], recorded: RecordedRules | None, user: UserRules, reader: TensorReader, folder: str) -> None:
+        self._files = files
         self._user = user
-        self._recorded = RecordedRules(models)
+        self._recorded = recorded
         self._reader = reader
         self._folder = folder
         self._drifted: list[str] = []
@@ -35,28 +35,35 @@ class TensorParallelJoiner:
         self.optimizer_problem: str | None = None
 
     def join(self, ranks: Sequence[StateDict]) -> StateDict:
+        """Every rank must hold every parameter."""
         first = ranks[0]
-        joined: dict[str, Parameter] = {}
-        ambiguous: dict[str, list[str]] = {}  # by reason
-        for model, rank in zip(self._models, ranks, strict=True):
+        for file, rank in zip(self._files, ranks, strict=True):
             stored = {parameter.name for parameter in rank.parameters.values() if parameter.kind == "trainable"}
             if odd := sorted(stored - first.parameters.keys()):
-                raise mismatch(model.file, self._models[0].file, f"it alone holds {some(odd, 3)}")
+                raise mismatch(file, self._files[0], f"it alone holds {some(odd, 3)}")
         for name in dict.fromkeys(parameter.name for parameter in first.parameters.values()):
-            if lacking := [
-                model for model, rank in zip(self._models, ranks, strict=True) if name not in rank.parameters
-            ]:
-                raise mismatch(lacking[0].file, self._models[0].file, f"it lacks {name}")
+            if lacking := [file for file, rank in zip(self._files, ranks, strict=True) if name not in rank.parameters]:
+                raise mismatch(lacking[0], self._files[0], f"it lacks {name}")
+        return self.join_by_name(dict.fromkeys(first.parameters, range(len(ranks))), ranks)
+
+    def join_by_name(self, holders: Mapping[str, Sequence[int]], ranks: Sequence[StateDict]) -> StateDict:
+        """`holders` has the ranks that hold each name. What one rank alone holds is complete."""
+        stored = {name: ranks[numbers[0]].parameters[name].name for name, numbers in holders.items()}
+        joined: dict[str, Parameter] = {}
+        ambiguous: dict[str, list[str]] = {}  # by reason
+        for name in dict.fromkeys(stored.values()):
+            pieces = [replace(ranks[number].parameters[name], name=name) for number in holders[name]]
             try:
-                joined[name] = self._join(name, [rank.parameters[name] for rank in ranks])
+                joined[name] = self._join(name, pieces) if len(pieces) > 1 else pieces[0]
             except TilingError as problem:
                 ambiguous.setdefault(f"the pieces {problem}", []).append(name)
             except ValueError as problem:
                 ambiguous.setdefault(str(problem), []).append(name)
         if ambiguous:
             raise self._refusal(ambiguous)
-        parameters = {name: joined[parameter.name] for name, parameter in first.parameters.items()}
-        return StateDict(parameters, first.missing, [*(w for rank in ranks for w in rank.warnings), *self._warnings()])
+        parameters = {name: joined[stored_name] for name, stored_name in stored.items()}
+        warnings = [*(warning for rank in ranks for warning in rank.warnings), *self._warnings()]
+        return StateDict(parameters, ranks[0].missing, warnings)
 
     def _join(self, name: str, pieces: list[Parameter]) -> Parameter:
         if len({piece.weight.dtype for piece in pieces}) > 1:  # stage 0 found a master on only some ranks
@@ -65,7 +72,7 @@ class TensorParallelJoiner:
         shapes = [weight.shape for weight in weights]
         is_buffer = pieces[0].kind == "buffer"
         given = self._user.decide(name, shapes)
-        rule = given or self._recorded.decide(name, shapes, is_buffer)
+        rule = given or (self._recorded.decide(name, shapes, is_buffer) if self._recorded else None)
         if isinstance(rule, Split):
             if given and weights[0].numel and samples_equal(weights, self._reader):
                 self._split_but_equal.append(name)
@@ -112,7 +119,7 @@ class TensorParallelJoiner:
         ]
         if self._drifted and not self._agreeing:
             evidence = f"none of its replicated parameters, such as {self._drifted[0]}, is the same"
-            raise mismatch(self._models[-1].file, self._models[0].file, evidence)
+            raise mismatch(self._files[-1], self._files[0], evidence)
         if self._drifted:
             warnings.append(
                 f"The tensor-parallel ranks' copies of {some(self._drifted, 4)} differ, though they should be the "
@@ -123,7 +130,7 @@ class TensorParallelJoiner:
                 f"{self._user.path} joins {some(self._split_but_equal, 4)} as split, but all ranks hold the same "
                 'values. If that is no coincidence, the rule must be "replicated".'
             )
-        if self._recorded.trimmed:
+        if self._recorded and self._recorded.trimmed:
             warnings.append(f"The rows that only pad the vocabulary are left out of {some(self._recorded.trimmed, 4)}.")
         return warnings
 

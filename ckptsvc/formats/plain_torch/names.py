@@ -1,0 +1,43 @@
+"""Which torch.save files hold a model, by their names."""
+
+from __future__ import annotations
+
+import re
+
+from ...storage import Listing
+
+INDEX_SUFFIX = ".bin.index.json"
+# In the order of preference.
+_STEMS = ("pytorch_model", "adapter_model", "diffusion_pytorch_model", "pytorch_model_fsdp")
+HUGGING_FACE = re.compile(
+    rf"(?P<stem>{'|'.join(_STEMS)})(-(?P<number>[0-9]{{5}})-of-(?P<count>[0-9]{{5}}))?\.bin(\.index\.json)?"
+)
+_SAVE = re.compile(r"[^.].*\.(ckpt|pth?|pth\.tar)|.*model.*\.bin")
+# The rest of a trainer's state, and files that hold one rank's part of each tensor.
+_NO_MODEL = re.compile(
+    r"(optim|sched|lr_sched|scaler|rng_state|random_states|extra_state|(latest_)?train_state\.|data\.|meta\.).*"
+    r"|consolidated\.[0-9]+\.pth|.*rank[-_]?[0-9]+.*"
+)
+_USUAL = re.compile(r".*\.ckpt|.*(ckpt|checkpoint|model|step|epoch|iter|weights).*|(best|last|latest|final|ema)\b.*")
+
+
+def may_hold_a_model(name: str) -> bool:
+    return bool(stem_of(name) or (_SAVE.fullmatch(name) and not _NO_MODEL.fullmatch(name)))
+
+
+def is_usual(name: str) -> bool:
+    return may_hold_a_model(name) and _USUAL.fullmatch(name) is not None
+
+
+def stem_of(name: str) -> str | None:
+    match = HUGGING_FACE.fullmatch(name)
+    return match["stem"] if match else None
+
+
+def hugging_face_stem(listing: Listing) -> str | None:
+    found = set(map(stem_of, listing.files))
+    return next((stem for stem in _STEMS if stem in found), None)
+
+
+def saves(listing: Listing) -> list[str]:
+    return list(filter(is_usual, listing.files)) or list(filter(may_hold_a_model, listing.files))
