@@ -15,7 +15,16 @@ from .verl import Verl
 
 # If several recognise a folder, the first one reads it. The runtime may have saved over a DeepSpeed tag, so its
 # manifest comes first. Its shards alone come last, so that an unfinished save does not hide an older checkpoint.
-FORMATS: list[Format] = [Native(), DeepSpeed(), Megatron(), Dcp(), Verl(), UncommittedNative(), Safetensors(), PlainTorch()]
+FORMATS: list[Format] = [
+    Native(),
+    DeepSpeed(),
+    Megatron(),
+    Dcp(),
+    Verl(),
+    UncommittedNative(),
+    Safetensors(),
+    PlainTorch(),
+]
 
 
 def sharded_format(listing: Listing) -> Format | None:

@@ -43,7 +43,9 @@ class Checkpoints:
         with tempfile.TemporaryDirectory() as scratch:
             copy = Path(scratch, source.name)
             (shutil.copytree if source.is_dir() else shutil.copy)(source, copy)
-            files = sorted(path for path in Path(scratch).rglob("*") if path.name.endswith(_DOCUMENTS) and path.is_file())
+            files = sorted(
+                path for path in Path(scratch).rglob("*") if path.name.endswith(_DOCUMENTS) and path.is_file()
+            )
             chosen = choices.among([path for path in files if not path.name.startswith("rank-")])
             # Ranks are compared with each other, so most changes get far only if all ranks have them.
             alike = [path for path in files if _family(path) == _family(chosen)]

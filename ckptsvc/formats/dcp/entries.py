@@ -11,7 +11,7 @@ from ...catalog import Checksums, Extent, SingleFile, Tensor, Tile, TilingError,
 from ...errors import DamagedCheckpoint, FilesAbsent
 from ...storage import File, Listing, Reader, Store, damaged
 from ...wording import some
-from ..errors import missing_file_advice, missing_files, unsupported
+from ..errors import missing_file_advice, missing_files
 from ..torchfile import TorchFile
 from .chunks import Chunks, Value
 from .folders import METADATA

@@ -193,7 +193,9 @@ class _CatalogReader:
         folder = self._names.folder
         rules = UserRules(self._files.store, self._options.tp_rules, folder)
         models = [stages[0].model for stages in self._slices]
-        joiner = TensorParallelJoiner([model.file for model in models], RecordedRules(models), rules, self._files.tensors, folder)
+        joiner = TensorParallelJoiner(
+            [model.file for model in models], RecordedRules(models), rules, self._files.tensors, folder
+        )
         joined = joiner.join(state_dicts)
         if rules.path:
             self._consulted = (self._files.store.file(rules.path),)

@@ -37,8 +37,10 @@ def no_checkpoint(store: Store, path: str) -> CkptsvcError:
             subject = f"{path} holds {format} ({os.path.relpath(found, path)})" if is_folder else f"{path} is {format}"
             # Programs already know this code for a path that cannot be opened.
             return NotFound(f"{subject}, which this release does not read. {advice}", "checkpoint_not_found")
-    looked_for = ("ckptsvc reads the shards of DeepSpeed, Megatron, verl, PyTorch DCP and its runtime, safetensors, and "
-"models in torch.save files (.pt, .pth, .ckpt, pytorch_model.bin).")
+    looked_for = (
+        "ckptsvc reads the shards of DeepSpeed, Megatron, verl, PyTorch DCP and its runtime, safetensors, and "
+        "models in torch.save files (.pt, .pth, .ckpt, pytorch_model.bin)."
+    )
     if not is_folder:
         return NotFound(f"{path} is neither a shard nor a model file. {looked_for}", "checkpoint_not_found")
     contents = f"It has {some((os.path.relpath(file, path) for file in files), 4)}" if files else "It has no files"

@@ -74,4 +74,6 @@ def _attach(store: Store, catalog: Catalog, file: File) -> Catalog:
 def _infer_names(optimizer: TorchOptimizer, catalog: Catalog) -> list[list[str | None]]:
     if catalog.format != "torch":
         raise UnknownOrder("it was saved by position, and the order of this model's parameters is not known")
-    return optimizer.names_among({p.name: p.weight.shape for p in catalog.stored if may_be_trained(p.name, p.weight.dtype)})
+    return optimizer.names_among(
+        {p.name: p.weight.shape for p in catalog.stored if may_be_trained(p.name, p.weight.dtype)}
+    )

@@ -63,8 +63,8 @@ def read_pieces(store: Store, reader: Reader, listing: Listing) -> Catalog:
     if evidence := _lost_rows(tensors, tiles, config):
         following = matches[-1][0].replace(matches[-1]["rank"], f"{ranks + 1:05d}", 1)
         raise FilesAbsent(
-            f"The files of the last ranks, from shard-{ranks + 1:05d}-* on, are missing from {listing.path}: {evidence}. "
-            "Copy them from where they were saved, or use another step.",
+            f"The files of the last ranks, from shard-{ranks + 1:05d}-* on, are missing from {listing.path}: "
+            f"{evidence}. Copy them from where they were saved, or use another step.",
             files=[(following, ranks)],
         )
     is_confirmed = any(map(_EMBEDDING.fullmatch, tensors)) and any(map(_NORM.fullmatch, tensors))
@@ -105,7 +105,9 @@ def _join(folder: str, name: str, tiles: list[Tile]) -> Tensor:
     try:
         if len({len(tile.box.shape) for tile in tiles}) > 1:
             raise TilingError("differ in their number of dimensions")
-        shape = tuple(map(max, zip(*([at + size for at, size in zip(*t.box, strict=True)] for t in filled), strict=True)))
+        shape = tuple(
+            map(max, zip(*([at + size for at, size in zip(*t.box, strict=True)] for t in filled), strict=True))
+        )
         limits.check_shape(folder, shape)
         return tiled(shape, filled)
     except TilingError as problem:

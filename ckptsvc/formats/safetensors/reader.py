@@ -8,9 +8,8 @@ from dataclasses import dataclass, field, replace
 
 from ...catalog import Catalog, Group, Parameter, Tensor, Training
 from ...documents import parse_object
-from ...errors import Unsupported
 from ...storage import File, Listing, Reader, Store, damaged
-from ...wording import counted, some
+from ...wording import some
 from ..errors import DEFAULT_KEY, ambiguous_model, empty_placeholders_warning, other_models_warning, unknown_key
 from ..run_files import read_weight_map
 from . import conventions, optimizer_json

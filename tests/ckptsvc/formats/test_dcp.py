@@ -3,13 +3,11 @@
 import json
 import os
 import pickle
-import shutil
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint.filesystem import SerializationFormat
 from torch.testing._internal.two_tensor import TwoTensor
 
 import ckptsvc

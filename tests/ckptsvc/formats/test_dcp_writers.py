@@ -15,7 +15,10 @@ import ckptsvc
 from tests.support.cases import FIXTURES, Case, assert_export_is, assert_same_tensors, load_export
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-WRITERS = {"zstd": {"_extensions": [ZStandard()]}, "safetensors": {"serialization_format": SerializationFormat.SAFETENSORS}}
+WRITERS = {
+    "zstd": {"_extensions": [ZStandard()]},
+    "safetensors": {"serialization_format": SerializationFormat.SAFETENSORS},
+}
 
 
 @pytest.fixture
@@ -30,7 +33,14 @@ def test_weights_and_moments(name, out):
     assert_export_is(out, case.truth)
 
 
-@pytest.mark.parametrize("inside", ["dcp-safetensors/checkpoint", "dcp-hf-sharded/checkpoint", "dcp-hf-sharded/checkpoint/shard-00002-model-00001-of-00002.safetensors"])
+@pytest.mark.parametrize(
+    "inside",
+    [
+        "dcp-safetensors/checkpoint",
+        "dcp-hf-sharded/checkpoint",
+        "dcp-hf-sharded/checkpoint/shard-00002-model-00001-of-00002.safetensors",
+    ],
+)
 def test_weights(inside, out):
     assert ckptsvc.convert(FIXTURES / "trainers" / inside, out).warnings == []
     assert_same_tensors(load_export(out), Case(FIXTURES / "trainers" / inside.partition("/")[0]).weights)
@@ -96,7 +106,11 @@ def test_a_lost_last_rank_does_not_pass_for_a_smaller_model(has_config, real, re
 def test_pieces_whose_shapes_nothing_confirms_come_with_a_warning(tmp_path):
     for rank in range(2):
         offsets = {"DCP_SHARDING_INFO": json.dumps({"weight": {"saved_offsets": [2 * rank]}})}
-        save_file({"weight": torch.full((2,), rank)}, tmp_path / f"shard-0000{rank + 1}-model-00001-of-00001.safetensors", offsets)
+        save_file(
+            {"weight": torch.full((2,), rank)},
+            tmp_path / f"shard-0000{rank + 1}-model-00001-of-00001.safetensors",
+            offsets,
+        )
     checkpoint = ckptsvc.open(tmp_path)
     assert checkpoint.read("weight").tolist() == [0, 0, 1, 1]
     assert "only if 2 was the number of ranks" in checkpoint.summary().warnings[0]

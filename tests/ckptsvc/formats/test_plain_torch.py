@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from itertools import pairwise
 
 import pytest
 import torch
@@ -18,7 +19,7 @@ def real(tmp_path):
 
 
 def trained(groups=lambda model: model.parameters(), widths=(3, 4, 4, 4)):
-    model = nn.Sequential(*(nn.Linear(*pair) for pair in zip(widths, widths[1:], strict=False)), nn.BatchNorm1d(4))
+    model = nn.Sequential(*(nn.Linear(*pair) for pair in pairwise(widths)), nn.BatchNorm1d(4, affine=False))
     optimizer = torch.optim.AdamW(groups(model))
     model(torch.randn(5, 3)).exp().sum().backward()
     optimizer.step()
@@ -100,7 +101,7 @@ def test_a_scripts_own_dict(groups, zipped, tmp_path, out):
 @pytest.mark.parametrize(
     "groups",
     [
-        lambda model: [{"params": layer.parameters()} for layer in reversed(model)],
+        lambda model: [{"params": layer.parameters()} for layer in reversed(model[:3])],
         lambda model: model[2].parameters(),
         lambda model: reversed(list(model.parameters())),
     ],

@@ -238,8 +238,38 @@ def model_parallel(folder):
 
 def test_each_model_parallel_rank_resumes_its_own_part(ranks, tmp_path):
     ranks(2).run(model_parallel, tmp_path)
-    with pytest.raises(ckptsvc.Unsupported, match="model-parallel"):
+    with pytest.raises(ckptsvc.Unsupported, match="tp_rules"):
         ckptsvc.open(tmp_path)
+
+
+def split_by_an_mpu(folder):
+    """`rows` is split over the ranks, `scale` is replicated, and each rank has one layer of its own."""
+    torch.manual_seed(rank := dist.get_rank())
+    model = torch.nn.ParameterDict(
+        {"rows": torch.randn(2 + rank, 3), "scale": torch.ones(3), f"own{rank}": torch.randn(2)}
+    )
+    model.forward = lambda: sum(parameter.square().sum() for parameter in model.values())
+    engine = start(model, settings(2), mpu=Halves())
+    engine.backward(model.forward())
+    engine.step()
+    engine.save_checkpoint(folder / "run")
+    moments = {name: runtime.utils.safe_get_full_optimizer_state(p, "exp_avg") for name, p in model.items()}
+    torch.save(({name: p.detach().clone() for name, p in model.items()}, moments), folder / f"{rank}.pt")
+
+
+def test_ckptsvc_joins_the_parts_of_an_mpu_by_the_users_rules(ranks, tmp_path):
+    ranks(2).run(split_by_an_mpu, tmp_path)
+    (rules := tmp_path / "rules.json").write_text('{"rows": 0, "scale": "replicated"}')
+    checkpoint = ckptsvc.open(tmp_path / "run", tp_rules=rules)
+    held = [torch.load(tmp_path / f"{rank}.pt") for rank in range(2)]
+    for state, first, second in zip(("weight", "exp_avg"), *held, strict=True):
+        expected = first | second | {"rows": torch.cat([first["rows"], second["rows"]])}
+        assert {name: checkpoint.read(name, state).tolist() for name in checkpoint} == {
+            name: tensor.tolist() for name, tensor in expected.items()
+        }
+    assert [group.parameter_count for group in checkpoint.summary().groups] == [4]
+    assert ckptsvc.verify(checkpoint).verdict == "intact"
+    assert sorted(ckptsvc.open(tmp_path / "run", key="mp_rank_1")) == ["own1", "rows", "scale"]
 
 
 def bytes_for_loading(folder, save):

@@ -23,7 +23,9 @@ _UNRECORDED = "the checkpoint does not say"
 class TensorParallelJoiner:
     """`files` has one for each tensor-parallel rank. `recorded` is None for a format that records no splits."""
 
-    def __init__(self, files: Sequence[File], recorded: RecordedRules | None, user: UserRules, reader: TensorReader, folder: str) -> None:
+    def __init__(
+        self, files: Sequence[File], recorded: RecordedRules | None, user: UserRules, reader: TensorReader, folder: str
+    ) -> None:
         self._files = files
         self._user = user
         self._recorded = recorded
