@@ -3,6 +3,8 @@
 A tensor of n elements is cut into `size` shards of ceil(n / size) elements, and rank r owns shard r.
 """
 
+import weakref
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -20,6 +22,7 @@ T = TypeVar("T")
 # torch 2.13 renamed these two and deprecated the old names.
 _ALL_GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
 _REDUCE_SCATTER = "reduce_scatter_single" if hasattr(dist, "reduce_scatter_single") else "reduce_scatter_tensor"
+_SUBGROUPS: "weakref.WeakKeyDictionary[Any, dict[int, list[Any]]]" = weakref.WeakKeyDictionary()
 
 
 class Reduction(NamedTuple):
@@ -49,17 +52,24 @@ class Collectives:
     bucket_limit = 50_000_000
     """The most elements in a bucket. A larger one needs more memory, overlaps less, and is no faster."""
 
+    replicas = 1
+    """With hybrid sharding, the number of groups that hold the same shards as this one."""
+
     def __init__(self, group: Any, device: torch.device) -> None:
         """`group` is a process group, or None for this rank alone."""
         self.process_group = group
         self.device = device
         self.rank: int = 0 if group is None else dist.get_rank(group)
         self.size: int = 1 if group is None else dist.get_world_size(group)
-        self._stream = SideStream(device)
+        self._gather_stream = SideStream(device)
+        self._reduce_stream = SideStream(device)
+
+    def is_same(self, other: "Collectives") -> bool:
+        return self.process_group is other.process_group and self.replicas == other.replicas
 
     def all_gather(self, buffers: Sequence[Tensor], tag: int = 0, prepare: Callable[[], None] | None = None) -> Wait:
         """Fill in the other ranks' shards of flat buffers. `prepare` runs first, and may copy in this rank's shard."""
-        prepared = no_wait if prepare is None else self._stream.run(prepare)
+        prepared = no_wait if prepare is None else self._gather_stream.run(prepare)
         if self.size == 1:
             return _wait_all([prepared])
         shards = [buffer.view(self.size, -1) for buffer in buffers if buffer.numel()]
@@ -92,13 +102,34 @@ class Collectives:
             if staged.data_ptr() != tensor.data_ptr():
                 tensor.detach().copy_(staged)
 
-    def sum(self, values: Sequence[float]) -> list[float]:
-        """Sum a short list of numbers over ranks, and wait for the result."""
-        if self.size == 1 or not values:
-            return list(values)
-        totals = torch.tensor(values, dtype=torch.float64, device=self.device)
-        dist.all_reduce(totals, group=self.process_group)
+    def sum(self, values: Sequence[float | Tensor]) -> list[float]:
+        """Sum a short list of numbers over ranks. The host waits for the result, and so for all work on the device."""
+        if not values or (self.size == 1 and not any(isinstance(value, Tensor) for value in values)):
+            return [float(value) for value in values]
+        numbers = [0 if isinstance(value, Tensor) else value for value in values]
+        totals = torch.tensor(numbers, dtype=torch.float64, device="cpu").to(self.device, non_blocking=True)
+        for index, value in enumerate(values):
+            if isinstance(value, Tensor):
+                totals[index] = value
+        if self.size > 1:
+            dist.all_reduce(totals, group=self.process_group)
         return totals.tolist()
+
+    def wait_for_all_ranks(self, call: str) -> None:
+        """Wait until every rank has made the same `call`, and raise after the store's timeout.
+
+        NCCL would pair a collective that only one rank makes with whichever the others make next.
+        """
+        if self.size == 1:
+            return
+        c10d: Any = dist.distributed_c10d
+        store, key = c10d._get_process_group_store(self.process_group), f"calls/{zlib.crc32(call.encode())}"
+        repetition, arrived = divmod(store.add(key, 1) - 1, self.size)
+        if arrived == self.size - 1:
+            store.set(f"{key}/{repetition}", "")
+            if repetition:
+                store.delete_key(f"{key}/{repetition - 1}")
+        store.wait([f"{key}/{repetition}"])
 
     def _gather(self, shards: list[Tensor], tag: int) -> Wait:
         def gather() -> None:
@@ -107,7 +138,7 @@ class Collectives:
             if len(shards) > 1:
                 _unpack(packed, shards)
 
-        return self._stream.run(gather)
+        return self._gather_stream.run(gather)
 
     def _reduce(self, reductions: list[Reduction]) -> Wait:
         def reduce() -> None:
@@ -117,7 +148,7 @@ class Collectives:
             for reduction, part in zip(reductions, _split_like_targets(mine, reductions), strict=True):
                 _write_sum(reduction, [part], 1.0)
 
-        return self._stream.run(reduce)
+        return self._reduce_stream.run(reduce)
 
     def _average(self, tensors: list[Tensor]) -> Wait:
         def average() -> None:
@@ -125,7 +156,7 @@ class Collectives:
             dist.all_reduce(packed, group=self.process_group)
             _unpack(packed, tensors)
 
-        return self._stream.run(average)
+        return self._reduce_stream.run(average)
 
     def _pack_own_shards(self, shards: list[Tensor]) -> Tensor:
         packed = shards[0].new_empty(self.size, sum(shard.shape[1] for shard in shards))
@@ -149,6 +180,9 @@ class PeerToPeerCollectives(Collectives):
 
     def packed_size(self, buffer: Tensor) -> int:
         return buffer.numel() if buffer.numel() < self._PACK_BELOW * self.size else 0
+
+    def wait_for_all_ranks(self, call: str) -> None:
+        """Not needed: each message has a tag, so it is never taken for another."""
 
     def _gather(self, shards: list[Tensor], tag: int) -> Wait:
         small = [shard for shard in shards if shard.shape[1] < self._PACK_BELOW]
@@ -232,6 +266,24 @@ def collectives_for(group: Any) -> Collectives:
     """The implementation for this process's device. `group` is None for this rank alone."""
     device = compute_device()
     return (PeerToPeerCollectives if device.type == "cpu" else Collectives)(group, device)
+
+
+def split_group(dp_group: Collectives, size: int) -> tuple[Collectives, Collectives]:
+    """For hybrid sharding: this rank's group of `size` consecutive ranks, and the ranks at its place in each group."""
+    if size == dp_group.size:
+        return dp_group, collectives_for(None)
+    known = _SUBGROUPS.setdefault(dp_group.process_group, {})
+    if size not in known:
+        ranks = dist.get_process_group_ranks(dp_group.process_group)
+        group, place = divmod(dp_group.rank, size)
+        timeout = dp_group.process_group._get_backend(dp_group.device).options._timeout
+        known[size] = [
+            dist.new_group(members, timeout, use_local_synchronization=True)
+            for members in (ranks[group * size : (group + 1) * size], ranks[place::size])
+        ]
+    shard_group, replica_group = map(collectives_for, known[size])
+    shard_group.replicas = replica_group.size
+    return shard_group, replica_group
 
 
 def data_parallel_group(mpu: Any) -> Any:

@@ -26,7 +26,7 @@ from .persistence.saving import PendingSave, SaveOptions
 from .persistence.state import RunState
 from .sharding.model import ShardedModel
 from .training.optimizer import ZeroOptimizer
-from .training.trainer import Trainer, trainer_of
+from .training.trainer import MicroBatch, Trainer, trainer_of
 
 
 class Engine(nn.Module):
@@ -61,6 +61,8 @@ class Engine(nn.Module):
         self._step_applied = False
         self._timers = _Timers(settings.wall_clock_breakdown)
         self._checkpointer = Checkpointer()
+        if trainer is not None:
+            trainer.describe_micro_batch = self._micro_batch
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -74,16 +76,29 @@ class Engine(nn.Module):
         if self._settings.fp16.enabled and self._settings.fp16.auto_cast:
             args, kwargs = tree_map_only(Tensor, lambda x: x.half() if x.is_floating_point() else x, (args, kwargs))
         autocast = self._settings.torch_autocast
+        trainer = None if torch.compiler.is_compiling() else trainer_of(self._sharded)
+        if trainer is not None:
+            trainer.before_forward()
         try:
             with (
                 self._timers.time("forward"),
                 torch.autocast(self.device.type, autocast.dtype) if autocast.enabled else nullcontext(),
             ):
-                return self.module(*args, **kwargs)
+                output = self.module(*args, **kwargs)
         except KeyboardInterrupt:
             if self._sharded.hooks is not None:
                 self._sharded.hooks.unwind()
             raise
+        if trainer is not None and torch.is_grad_enabled():
+            trainer.tracker.watch_outputs(output)
+        return output
+
+    def scale(self, loss: Tensor) -> Tensor:
+        """The loss times the fp16 loss scale, for `engine.scale(loss).backward()`.
+
+        A plain backward divides the gradients by the accumulation count, as `engine.backward` does.
+        """
+        return self._trainer().tracker.scale(loss)
 
     def backward(self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Tensor:
         """Add the gradients of one micro-batch. Returns the loss divided by the accumulation count."""
@@ -94,7 +109,7 @@ class Engine(nn.Module):
         if scale_wrt_gas:
             loss = loss / self._batch.accumulation
         with self._timers.time("backward"):
-            self._trainer().backward(loss, self._syncing and self.is_gradient_accumulation_boundary(), retain_graph)
+            self._trainer().backward(loss, retain_graph)
         return loss
 
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
@@ -130,7 +145,7 @@ class Engine(nn.Module):
 
     def set_gradient_accumulation_boundary(self, is_boundary: bool | None) -> None:
         """Say before each backward whether it is the last of a step. None goes back to counting micro-batches."""
-        self._forced_boundary = is_boundary
+        self._forced_boundary = None if is_boundary is None else bool(is_boundary)
 
     def consolidated_state_dict(self) -> dict[str, Any] | None:
         """The full state dict on the CPU of data-parallel rank 0, and None on the other ranks. Collective."""
@@ -277,6 +292,10 @@ class Engine(nn.Module):
                 "Give initialize an optimizer, or name one in the config."
             )
         return trainer
+
+    def _micro_batch(self) -> MicroBatch:
+        is_last = self._syncing and self.is_gradient_accumulation_boundary()
+        return MicroBatch(is_last, declared_not_last=self._forced_boundary is False)
 
     def _run_state(self) -> RunState:
         return RunState(

@@ -58,10 +58,17 @@ def initialize(
         backend = open_backend(zero.optimizer_offload, dp_group.device)
     scheduler = _choose_scheduler(lr_scheduler, basic, settings)
 
+    if zero.zero_hpz_partition_size not in (0, 1, zero.shard_group_size(dp_group.size)):
+        warn(
+            f"zero_hpz_partition_size is ignored. It needs stage 3, and must divide the {dp_group.size} data-parallel "
+            "ranks."
+        )
+
     sharded = ShardedModel(model, settings, dp_group)
     trainer = None
     if basic is not None:
-        trainer = Trainer(sharded, basic, divisible, backend, settings, collectives_for(model_parallel_group(mpu)))
+        model_parallel = collectives_for(model_parallel_group(mpu))
+        trainer = Trainer(sharded, basic, divisible, backend, settings, batch.accumulation, model_parallel)
     engine = Engine(sharded, trainer, settings, batch, mpu)
     engine.config, engine.lr_scheduler = source, scheduler
     if hasattr(args, "local_rank"):  # DeepSpeed's launcher passes it as an option, and torchrun does not
@@ -151,6 +158,8 @@ def _describe_settings(
         "optimizer": "none",
         "scheduler": "none" if scheduler is None else type(scheduler).__name__,
     }
+    if model.replica_group.size > 1:
+        lines["ZeRO stage"] += f", sharded within groups of {model.shard_group.size}"
     if trainer is not None:
         optimizer, scaler = trainer.updater.optimizer, trainer.scaler
         shown = ("lr", "betas", "eps", "momentum", "weight_decay", "decoupled_weight_decay")

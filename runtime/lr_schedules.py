@@ -2,8 +2,10 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 __all__ = ["LRRangeTest", "OneCycle", "WarmupCosineLR", "WarmupDecayLR", "WarmupLR"]
@@ -38,7 +40,7 @@ class _Schedule(ABC):
 
     def _apply(self) -> None:
         for group, rate in zip(self.optimizer.param_groups, self.get_lr(), strict=True):
-            group["lr"] = rate
+            set_hyperparameters(group, {"lr": rate})
 
 
 class _Warmup:
@@ -199,9 +201,11 @@ class OneCycle(_Schedule):
         return [rate / divisor for rate in _between(self._low, self._high, self._fraction())]
 
     def get_mom(self) -> list[tuple[float, float]] | None:
+        return self._betas(self._fraction())
+
+    def _betas(self, fraction: float) -> list[tuple[float, float]] | None:
         if not self._cycles_beta:
             return None
-        fraction = 1.0 if self.last_batch_iteration < 0 else self._fraction()
         factor = 1 + self._beta_growth * self._decay_intervals()
         # DeepSpeed's cycle also fixes the second beta, and results should match.
         return [(beta * factor, 0.99) for beta in _between(self._high_beta, self._low_beta, fraction)]
@@ -223,8 +227,20 @@ class OneCycle(_Schedule):
 
     def _apply(self) -> None:
         super()._apply()
-        for group, betas in zip(self.optimizer.param_groups, self.get_mom() or (), strict=False):
+        started = self.last_batch_iteration >= 0  # DeepSpeed takes its first step with the lowest beta
+        for group, betas in zip(
+            self.optimizer.param_groups, self._betas(self._fraction() if started else 1) or (), strict=False
+        ):
             group["betas"] = betas
+
+
+def set_hyperparameters(group: dict[str, Any], values: Mapping[str, Any]) -> None:
+    """A tensor learning rate is filled in place, because a compiled or captured optimizer step refers to it."""
+    for key, value in values.items():
+        if key == "lr" and isinstance(group.get(key), Tensor):
+            group[key].fill_(float(value))
+        else:
+            group[key] = value
 
 
 def _rates(optimizer: Optimizer) -> list[float]:

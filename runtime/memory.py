@@ -6,7 +6,11 @@ the process would stay as large as with the full model.
 """
 
 import ctypes
+import mmap
+import os
 import sys
+import weakref
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,6 +30,32 @@ def scratch(numel: int, dtype: torch.dtype, device: torch.device, pinned: bool =
     size = numel * dtype.itemsize
     block = np.empty(size + _ALIGNMENT, np.uint8)
     return torch.frombuffer(block, dtype=dtype, count=numel, offset=-block.ctypes.data % _ALIGNMENT)
+
+
+def pinned_zeros(numel: int, dtype: torch.dtype) -> torch.Tensor:
+    """A long-lived flat tensor in pinned memory, which is unpinned and freed with its last view.
+
+    torch's `pin_memory=True` rounds the size up to a power of two, and keeps the memory pinned after it is freed.
+    """
+    size = numel * dtype.itemsize
+    if not size:
+        return torch.zeros(0, dtype=dtype, device="cpu")
+    block = np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), np.uint8)  # whole pages, as CUDA pins no page twice
+    cuda: Any = torch.cuda
+    if status := int(cuda.cudart().cudaHostRegister(block.ctypes.data, size, 0)):
+        raise MemoryError(
+            f"CUDA could not pin {size:,} bytes of host memory (error {status}). Free some, set pin_memory to false "
+            "for offload, or save without async_save."
+        )
+    weakref.finalize(block, _unpin, block.ctypes.data, os.getpid()).atexit = False
+    return torch.frombuffer(block, dtype=dtype)
+
+
+def _unpin(address: int, creator: int) -> None:
+    if os.getpid() == creator:  # a forked data loader must not use CUDA
+        cuda: Any = torch.cuda
+        cuda.synchronize()  # a copy may still be using the memory
+        cuda.cudart().cudaHostUnregister(address)
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:

@@ -9,6 +9,7 @@ import tempfile
 import threading
 import weakref
 from abc import ABC, abstractmethod
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from torch import Tensor
 
 from .config import OffloadConfig
 from .errors import ConfigError
-from .memory import as_bytes, scratch
+from .memory import as_bytes, pinned_zeros, scratch
 
 
 class FlatBuffer(ABC):
@@ -45,6 +46,10 @@ class FlatBuffer(ABC):
         if self._uploaded is not None:
             self._uploaded.synchronize()
             self._uploaded = None
+
+    def write_async(self, values: Tensor) -> None:
+        """Like `write`, but the host need not wait for a copy from a GPU. `values` must not change afterwards."""
+        self.write(values)
 
     @abstractmethod
     def read(self, start: int = 0, stop: int | None = None) -> Tensor:
@@ -93,6 +98,52 @@ class MemoryBackend(OffloadBackend):
 
     def allocate(self, numel: int, dtype: torch.dtype) -> FlatBuffer:
         return MemoryBuffer(torch.zeros(numel, dtype=dtype, device=self.device, pin_memory=self._pinned))
+
+
+class PinnedBackend(OffloadBackend):
+    """Pinned host memory for long-lived buffers. It pins exactly their size."""
+
+    device = torch.device("cpu")
+
+    def allocate(self, numel: int, dtype: torch.dtype) -> FlatBuffer:
+        return _PinnedBuffer(pinned_zeros(numel, dtype))
+
+
+class _PinnedBuffer(MemoryBuffer):
+    """Copies from a GPU run on a stream of their own. Only the host's next read or write waits for them."""
+
+    _downloaded: Any = None  # a CUDA event
+
+    def write_async(self, values: Tensor) -> None:
+        if not values.is_cuda or self._copied is not None:
+            return self.write(values)
+        cuda: Any = torch.cuda
+        stream = _offload_stream(values.device)
+        stream.wait_stream(cuda.current_stream(values.device))
+        with cuda.stream(stream):
+            self.tensor.copy_(values, non_blocking=True)
+        values.record_stream(stream)
+        self._downloaded = stream.record_event()
+
+    def copy_into(self, target: Tensor) -> None:
+        if self._downloaded is None or not target.is_cuda:
+            return super().copy_into(target)
+        stream: Any = torch.cuda.current_stream(target.device)
+        stream.wait_event(self._downloaded)
+        target.copy_(self.tensor, non_blocking=True)
+        self._uploaded = stream.record_event()
+
+    def read(self, start: int = 0, stop: int | None = None) -> Tensor:
+        if self._downloaded is not None:
+            self._downloaded.synchronize()
+            self._downloaded = None
+        return super().read(start, stop)
+
+
+@cache
+def _offload_stream(device: torch.device) -> Any:
+    cuda: Any = torch.cuda
+    return cuda.Stream(device)
 
 
 class FileBackend(OffloadBackend):
@@ -192,7 +243,7 @@ def open_backend(offload: OffloadConfig | None, device: torch.device) -> Offload
     pinned = offload.pin_memory and device.type == "cuda"
     if offload.device == "nvme" and offload.nvme_path is not None:
         return FileBackend(offload.nvme_path.expanduser(), pinned)
-    return MemoryBackend(torch.device("cpu"), pinned)
+    return PinnedBackend() if pinned else MemoryBackend(torch.device("cpu"))
 
 
 def _remove(descriptor: int, path: str, creator: int) -> None:

@@ -19,12 +19,14 @@ from .data import RepeatingLoader
 from .errors import PhaseError
 from .log import log_dist, logger
 from .offload import FlatBuffer
+from .sharding.leaf_modules import get_z3_leaf_modules, set_z3_leaf_modules, unset_z3_leaf_modules, z3_leaf_module
 from .sharding.model import ShardedModel, model_of
 from .sharding.shard import Shard, gather_full, shard_of
 from .training.trainer import Phase, Trainer, trainer_of
 
 __all__ = [
     "RepeatingLoader",
+    "get_z3_leaf_modules",
     "log_dist",
     "logger",
     "safe_get_full_fp32_param",
@@ -41,6 +43,9 @@ __all__ = [
     "safe_set_local_grad",
     "safe_set_local_optimizer_state",
     "safe_update_full_grad_vectorized",
+    "set_z3_leaf_modules",
+    "unset_z3_leaf_modules",
+    "z3_leaf_module",
 ]
 
 _WEIGHT = "weight"
@@ -56,7 +61,7 @@ def safe_get_full_tensors(params: Iterable[Tensor], state: str = _WEIGHT) -> lis
         _gradients_of(shards[0], collective=True)
     found = [_find(shard, state) for shard in shards]
     buffers = [(shard, buffer) for shard, buffer in zip(shards, found, strict=True) if isinstance(buffer, FlatBuffer)]
-    full_tensors = gather_full(buffers)
+    full_tensors = gather_full(buffers, state)
     return [
         _unscaled(shard, state, next(full_tensors)) if isinstance(entry, FlatBuffer) else _copy_scalar(entry)
         for shard, entry in zip(shards, found, strict=True)
@@ -116,8 +121,6 @@ def safe_set_local_fp32_param(param: Tensor, value: Tensor) -> None:
     model = _model(shard)
     if model.zero.stage < 3:
         model.gather_replicas([shard])
-    elif not shard.partitioned:
-        model.mark_replicas_stale()
 
 
 def safe_set_local_grad(param: Tensor, value: Tensor) -> None:
@@ -153,7 +156,7 @@ def _shard(param: Tensor) -> Shard:
         raise PhaseError(
             "This is not a parameter of a live engine's model. Pass the parameter itself, after initialize."
         )
-    shard.sync_from_param()
+    shard.sync_from_param(master=False)
     return shard
 
 
@@ -189,13 +192,17 @@ def _gradients_of(shard: Shard, collective: bool) -> Trainer:
             f"The gradient of {shard.name} has no local shard: {trainer.phase.value}. "
             "Wait for the last micro-batch of the step, or use the full gradient."
         )
-    trainer.average()
+    if collective:
+        trainer.average()
+    else:
+        trainer.prepare_local_gradient(shard)
     return trainer
 
 
 def _find(shard: Shard, state: str) -> Any:
     """The buffer that holds a state, or its value if it is one like `step`, or None if the parameter lacks it."""
     if state == _WEIGHT:
+        shard.sync_from_param()
         return shard.master
     if state == _GRAD:
         return shard.grad if shard.has_grad else None

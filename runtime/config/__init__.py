@@ -1,7 +1,16 @@
 """The training config: DeepSpeed's JSON, checked and with its defaults filled in."""
 
 from .loading import ConfigSource, load_config
-from .models import ActivationConfig, BatchSizes, Component, Config, Fp16Config, OffloadConfig, ZeroConfig
+from .models import (
+    ActivationConfig,
+    BatchSizes,
+    Component,
+    Config,
+    Fp16Config,
+    LeafModuleConfig,
+    OffloadConfig,
+    ZeroConfig,
+)
 
 __all__ = [
     "ActivationConfig",
@@ -10,6 +19,7 @@ __all__ = [
     "Config",
     "ConfigSource",
     "Fp16Config",
+    "LeafModuleConfig",
     "OffloadConfig",
     "ZeroConfig",
     "load_config",

@@ -77,7 +77,7 @@ IGNORED: dict[str, Any] = {
             "torch_autocast.lower_precision_safe_modules",
             *_under("activation_checkpointing", "contiguous_memory_optimization number_checkpoints"),
             *_under(_ZERO, "round_robin_gradients legacy_stage1 elastic_checkpoint cpu_offload_use_pin_memory"),
-            *_under(_ZERO, "mics_hierarchical_params_gather retain_gpu_grad_partition_until_step leaf_module"),
+            *_under(_ZERO, "mics_hierarchical_params_gather retain_gpu_grad_partition_until_step"),
             *_under(_ZERO, "stage3_module_granularity_threshold stage3_use_all_reduce_for_fetch_params"),
             *_under(_ZERO, "stage3_allgather_sequential parameter_alignment pipeline_loading_checkpoint"),
             *_under(_ZERO, "log_trace_cache_warnings enable_sanity_checks save_muon_momentum_buffer_in_memory"),
@@ -99,7 +99,6 @@ IGNORED: dict[str, Any] = {
     # Old examples repeat the loss scale settings under bf16, where they mean nothing.
     **dict.fromkeys(_under("bf16", "loss_scale loss_scale_window initial_scale_power hysteresis min_loss_scale"), 0),
     "gradient_predivide_factor": 1,
-    f"{_ZERO}.zero_hpz_partition_size": 1,
     f"{_ZERO}.mics_shard_size": -1,
     f"{_ZERO}.offload_optimizer.ratio": 1,
 }

@@ -75,6 +75,7 @@ PositiveCount = Annotated[int, BeforeValidator(_count), Field(gt=0)]
 Size = Annotated[int, BeforeValidator(_size), Field(ge=0)]
 Amount = Annotated[float, BeforeValidator(_number), Field(ge=0, allow_inf_nan=False)]
 Dtype = Annotated[torch.dtype, BeforeValidator(_dtype)]
+Names = Annotated[tuple[str, ...], BeforeValidator(lambda names: [names] if isinstance(names, str) else names)]
 
 
 class Block(BaseModel):
@@ -93,6 +94,12 @@ class OffloadConfig(Block):
         return self
 
 
+class LeafModuleConfig(Block):
+    classes: Names = ("MixtralSparseMoeBlock", "Qwen2MoeSparseMoeBlock", "Qwen3MoeSparseMoeBlock")
+    names: Names = ()
+    name_suffixes: Names = ()
+
+
 class ZeroConfig(Block):
     stage: Annotated[Literal[0, 1, 2, 3], BeforeValidator(_count)] = 0
     offload_optimizer: OffloadConfig = OffloadConfig()
@@ -107,6 +114,13 @@ class ZeroConfig(Block):
     stage3_max_live_parameters: Size = 1_000_000_000
     stage3_max_reuse_distance: Size = 1_000_000_000
     stage3_gather_16bit_weights_on_model_save: bool = False
+    leaf_module: LeafModuleConfig = LeafModuleConfig()
+    zero_hpz_partition_size: Count = 1
+
+    def shard_group_size(self, ranks: int) -> int:
+        """How many of the data-parallel ranks each parameter is cut across."""
+        size = self.zero_hpz_partition_size
+        return size if self.stage == 3 and size > 1 and ranks % size == 0 else ranks
 
     @property
     def optimizer_offload(self) -> OffloadConfig | None:

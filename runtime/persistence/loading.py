@@ -19,11 +19,12 @@ from ckptsvc.wording import some
 from ..data import EpochSampler
 from ..errors import CheckpointError, PhaseError
 from ..log import log_dist, warn
+from ..lr_schedules import set_hyperparameters
 from ..sharding.shard import Shard
 from .coordinator import Coordinator
 from .matching import match_names, match_optimizer
 from .reading import SharedChecksums, TorchReader
-from .state import EXTRA_STATE, RunState, restore_rng, state_entries
+from .state import EXTRA_STATE, RunState, file_index, restore_rng, state_entries
 from .values import like, torch_dtype
 
 
@@ -110,7 +111,10 @@ class _Loading:
             match_optimizer(catalog, self._trainer, self._plan)
         dp_group = live.model.dp_group
         self._same_ranks = catalog.training.world_size == dp_group.size
-        self._extras = extras = read_extras(self._store, catalog, dp_group.rank if self._same_ranks else 0)
+        extras = read_extras(self._store, catalog, dp_group.rank if self._same_ranks else 0)
+        if self._same_ranks and (group_size := extras.position.get("shard_group_size")):
+            extras = read_extras(self._store, catalog, file_index(dp_group.rank, dp_group.size, group_size))
+        self._extras = extras
         with self._store.reader() as reader:
             tensors = TorchReader(reader, verifier := ChecksumVerifier(extras.checksums))
             trees = [extras.client_state, extras.scheduler, extras.module, extras.random]
@@ -138,11 +142,11 @@ class _Loading:
             # torch's schedulers do not set the learning rate when loaded, and the optimizer's state may not be loaded.
             rates = getattr(live.scheduler, "_last_lr", ())
             for group, rate in zip(groups, rates, strict=False):
-                group["lr"] = like(rate, group["lr"])
+                set_hyperparameters(group, {"lr": like(rate, group["lr"])})
         if trainer is not None:
             trainer.zero_grad()
             for group, settings in zip(groups, self._plan.hyperparameters, strict=False):
-                group.update(settings)
+                set_hyperparameters(group, settings)
             if self._options.optimizer and self._extras.loss_scaler:
                 trainer.scaler.load_state_dict(self._extras.loss_scaler)
         if self._options.progress:

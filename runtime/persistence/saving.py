@@ -19,6 +19,7 @@ from ckptsvc.formats.run_files import LATEST
 from ..accelerator import SideStream, get_accelerator
 from ..errors import CheckpointError
 from ..log import logger, warn
+from ..memory import pinned_zeros
 from ..training.trainer import Phase
 from .coordinator import Coordinator
 from .pretrained import model_files
@@ -148,8 +149,10 @@ class Saver:
         size = snapshot.plan.size - len(snapshot.plan.head)
         if self._copy.numel() < size:
             self._copy = self._copy.new_empty(0)  # freed before the larger one is made
-            pinned = device.type == "cuda"
-            self._copy = torch.empty(size + _SPARE_BYTES, dtype=torch.uint8, device="cpu", pin_memory=pinned)
+            if device.type == "cuda":
+                self._copy = pinned_zeros(size + _SPARE_BYTES, torch.uint8)
+            else:
+                self._copy = self._copy.new_empty(size + _SPARE_BYTES)
         get_accelerator().synchronize()
         copy_the_rest = snapshot.start_copy(self._copy, copied)
 
@@ -194,8 +197,8 @@ class _Job:
         self._data = data
         self._pieces: Iterable[Tensor] = ()
         self._protected = protected
-        self._replica = live.model.dp_group.rank
-        self._part = snapshot.describe_part() if self._replica == 0 else None
+        self._file_index = live.file_index
+        self._part = snapshot.describe_part() if self._file_index == 0 else None
         self._run = snapshot.describe_run() if coordinator.rank == 0 else {}
         self._assets = model_files(live.model.module) if coordinator.rank == 0 else {}
 
@@ -215,14 +218,14 @@ class _Job:
 
     def _write(self, save: Save) -> Any:
         file = self._plan.write(save.shard_path(self._coordinator.rank, self._coordinator.size), self._on_the_host())
-        return {"dp_root": self.dp_root, "replica": self._replica, "file": file, "part": self._part}
+        return {"dp_root": self.dp_root, "index": self._file_index, "file": file, "part": self._part}
 
     def _on_the_host(self) -> Iterator[memoryview]:
         return (piece.cpu().numpy().data for piece in self._pieces)
 
     def _commit(self, save: Save, reports: list[dict[str, Any]]) -> None:
         parts: dict[int, dict[str, Any]] = {}
-        for report in sorted(reports, key=lambda report: (report["dp_root"], report["replica"])):
+        for report in sorted(reports, key=lambda report: (report["dp_root"], report["index"])):
             parts.setdefault(report["dp_root"], {"files": [], **(report["part"] or {})})["files"].append(report["file"])
         save.commit({**self._run, "parts": list(parts.values())}, self._assets, self._options.move_latest)
         logger.info(f"Saved {save.folder}")

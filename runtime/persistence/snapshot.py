@@ -71,7 +71,7 @@ class Snapshot:
             own["live_names"] = self._encode(live_names, "the parameter names")
         self._scheduler = self._encode(_scheduler_state(live), "the scheduler's state")
         self._specs = specs
-        self.plan = ShardPlan(specs, self._dp_group.rank, self._dp_group.size, self._own, own)
+        self.plan = ShardPlan(specs, live.file_index, self._dp_group.size, self._own, own)
 
     @property
     def layout_digest(self) -> str:
@@ -174,9 +174,9 @@ class Snapshot:
         return ParameterSpec("trainable", tensors, scalars, self._group_of.get(shard))
 
     def _add_shard(self, name: str, state: str, shard: Shard, buffer: FlatBuffer) -> TensorSpec:
-        """In stage 0 a rank holds the full tensor, but still writes only its shard."""
+        """In stage 0 and with hybrid sharding, several ranks hold the same elements, and each writes a part of them."""
         spec = TensorSpec(stored_dtype(buffer.dtype, name), tuple(shard.shape))
-        own = Split(shard.split.numel, self._dp_group.size, self._dp_group.rank)
+        own = Split(shard.split.numel, self._dp_group.size, self._live.file_index)
         start, stop = own.start - shard.split.start, own.stop - shard.split.start
         private = shard.partitioned or buffer is not shard.weight
         self._sources[key_of(name, state, spec)] = _Range(buffer, start, stop, private)
@@ -230,7 +230,7 @@ def _position(live: RunState) -> dict[str, Any]:
     return {
         "epoch": getattr(live.sampler, "epoch_to_resume", None),
         "gradient_order": None if trainer is None else trainer.gradient_order,
-    }
+    } | ({"shard_group_size": live.model.shard_group.size} if live.model.replica_group.size > 1 else {})
 
 
 def _effective_config(live: RunState) -> Any:

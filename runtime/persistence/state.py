@@ -41,6 +41,20 @@ class RunState:
         """The global rank of data-parallel rank 0. With an mpu, it tells the model-parallel parts apart."""
         return dist.get_global_rank(self.model.dp_group.process_group, 0)
 
+    @property
+    def file_index(self) -> int:
+        dp_group = self.model.dp_group
+        return file_index(dp_group.rank, dp_group.size, dp_group.size // self.model.replica_group.size)
+
+
+def file_index(rank: int, ranks: int, shard_group_size: int) -> int:
+    """Which of the `ranks` equal pieces of every tensor a data-parallel rank saves.
+
+    Without hybrid sharding it is the rank. With it, the ranks that hold one shard save consecutive pieces of it.
+    """
+    group, place = divmod(rank, shard_group_size)
+    return place * (ranks // shard_group_size) + group
+
 
 @dataclass
 class StateEntries:

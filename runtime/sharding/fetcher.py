@@ -19,21 +19,20 @@ from torch import Tensor
 from ..accelerator import Wait
 from ..collectives import Collectives
 from ..config import ZeroConfig
-from ..errors import PartitionedParameterError
-from .shard import Shard, start_gather
-
-_HISTORIES = 524_287  # a prime so small that the squares of 32,768 ranks add up exactly in a float
+from .divergence import SAME_MODULES, GatherLog, explaining_failure
+from .partitioned import PartitionedShard
+from .shard import start_gather
 
 
 class _Trace:
-    def __init__(self, uses: list[Shard]) -> None:
+    def __init__(self, uses: list[PartitionedShard]) -> None:
         self.uses = uses
         self._elements_before = [0, *accumulate(shard.split.numel for shard in uses)]
-        self._positions: dict[Shard, list[int]] = defaultdict(list)
+        self._positions: dict[PartitionedShard, list[int]] = defaultdict(list)
         for position, shard in enumerate(uses):
             self._positions[shard].append(position)
 
-    def next_use(self, shard: Shard, start: int) -> int | None:
+    def next_use(self, shard: PartitionedShard, start: int) -> int | None:
         positions = self._positions.get(shard, [])
         index = bisect_left(positions, start)
         return positions[index] if index < len(positions) else None
@@ -52,19 +51,27 @@ class _Gathered:
 
 
 class Fetcher:
-    def __init__(self, shards: Sequence[Shard], shard_group: Collectives, zero: ZeroConfig, prefetch: int) -> None:
+    def __init__(
+        self,
+        shards: Sequence[PartitionedShard],
+        shard_group: Collectives,
+        zero: ZeroConfig,
+        prefetch: int,
+        log: GatherLog,
+    ) -> None:
+        self.device = shard_group.device
         self._shard_group = shard_group
         self._zero = zero
         self._prefetch = prefetch
         self._tags = {shard: tag for tag, shard in enumerate(shards, 1)}
-        self._gathered: dict[Shard, _Gathered] = {}
-        self._by_address: dict[int, Shard] = {}
+        self._gathered: dict[PartitionedShard, _Gathered] = {}
+        self._by_address: dict[int, PartitionedShard] = {}
         self._live = 0
-        self._history = 0  # a hash of the gathers so far
+        self._log = log
         self._traces: dict[Hashable, _Trace] = {}
         self._kind: Hashable = None
         self._trace = _Trace([])
-        self._uses: list[Shard] = []
+        self._uses: list[PartitionedShard] = []
         self._cursor = 0  # the first position in the trace that this pass has not reached
         self._prefetched = 0  # the first that it has not asked for
 
@@ -80,7 +87,7 @@ class Fetcher:
         for shard in [shard for shard, gathered in self._gathered.items() if not gathered.holds]:
             self._drop(shard)
 
-    def acquire(self, shards: Sequence[Shard]) -> list[Tensor]:
+    def acquire(self, shards: Sequence[PartitionedShard]) -> list[Tensor]:
         """The full weights, which stay gathered until `release`. Collective."""
         self._request(shards)
         for shard in shards:
@@ -89,7 +96,7 @@ class Fetcher:
             self._advance(shards)
         return [shard.shaped(self._wait_for(shard).flat) for shard in shards]
 
-    def release(self, shard: Shard, edits_handled: bool = False) -> None:
+    def release(self, shard: PartitionedShard, edits_handled: bool = False) -> None:
         """Undo one `acquire`. `edits_handled` stops changes to the gathered weight from being kept."""
         gathered = self._gathered[shard]
         if edits_handled:
@@ -98,25 +105,14 @@ class Fetcher:
         if not gathered.holds and not self._is_reused_soon(shard):
             self._drop(shard)
 
-    def sum_checked(self, values: Sequence[float]) -> list[float]:
-        """`Collectives.sum`, which also raises on all ranks if they have gathered different weights since the last."""
-        own, self._history = self._history, 0
-        *totals, histories, squares = self._shard_group.sum([*values, own, own * own])
-        if int(histories) ** 2 != self._shard_group.size * int(squares):  # the variance is not 0
-            raise PartitionedParameterError(
-                "The ranks called different modules, or in another order, so they computed with each other's weights. "
-                "In stage 3 every rank must call the same modules in the same order. Otherwise use stage 2."
-            )
-        return totals
-
-    def shard_viewed_by(self, tensor: Tensor) -> Shard | None:
+    def shard_viewed_by(self, tensor: Tensor) -> PartitionedShard | None:
         """The shard whose gathered weight `tensor` views, if there is one."""
         if tensor.layout != torch.strided or not torch._C._has_storage(tensor):
             return None
         shard = self._by_address.get(tensor.untyped_storage()._cdata)
         return shard if shard is not None and tensor.dtype == shard.weight.dtype else None
 
-    def _advance(self, shards: Sequence[Shard]) -> None:
+    def _advance(self, shards: Sequence[PartitionedShard]) -> None:
         trace = self._trace
         for shard in shards:
             self._uses.append(shard)
@@ -143,34 +139,34 @@ class Fetcher:
             if shard in self._gathered and not self._gathered[shard].holds and not self._is_reused_soon(shard):
                 self._drop(shard)
 
-    def _is_reused_soon(self, shard: Shard) -> bool:
+    def _is_reused_soon(self, shard: PartitionedShard) -> bool:
         position = self._trace.next_use(shard, self._cursor)
         if position is None or self._live > self._zero.stage3_max_live_parameters:
             return False
         return self._trace.distance(self._cursor, position) <= self._zero.stage3_max_reuse_distance
 
-    def _request(self, shards: Sequence[Shard]) -> None:
+    def _request(self, shards: Sequence[PartitionedShard]) -> None:
         missing = [shard for shard in dict.fromkeys(shards) if shard not in self._gathered]
         if not missing:
             return
-        # With a tag for each weight, gloo ranks that disagree time out. NCCL has no tags: see `sum_checked`.
-        with torch.inference_mode(False):
+        with torch.inference_mode(False), explaining_failure("gathering", (s.name for s in missing), SAME_MODULES):
             buffers, wait = start_gather([shard.weight for shard in missing], self._shard_group, self._tags[missing[0]])
         for shard, flat in zip(missing, buffers, strict=True):
             self._gathered[shard] = _Gathered(flat, wait)
             self._by_address[flat.untyped_storage()._cdata] = shard
             self._live += shard.split.numel
-            self._history = (self._history * 1_000_003 + self._tags[shard]) % _HISTORIES
+            self._log.add(shard.name, self._tags[shard])
 
-    def _wait_for(self, shard: Shard) -> _Gathered:
+    def _wait_for(self, shard: PartitionedShard) -> _Gathered:
         gathered = self._gathered[shard]
         if gathered.wait is not None:
-            gathered.wait()
+            with explaining_failure("gathering", [shard.name], SAME_MODULES):
+                gathered.wait()
             gathered.wait = None
             gathered.version = gathered.flat._version + shard.version
         return gathered
 
-    def _drop(self, shard: Shard) -> None:
+    def _drop(self, shard: PartitionedShard) -> None:
         gathered = self._wait_for(shard)
         if gathered.version != gathered.flat._version + shard.version:  # the model changed it in place
             shard.copy_edits(shard.shaped(gathered.flat))

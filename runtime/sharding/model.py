@@ -9,15 +9,17 @@ from torch import Tensor, nn
 
 from ckptsvc.wording import some
 
-from ..collectives import Collectives, batches, collectives_for
+from ..collectives import Collectives, batches, collectives_for, split_group
 from ..config import Config, ZeroConfig
 from ..errors import ConfigError
 from ..log import warn
 from ..memory import HeapTrimmer
 from ..offload import OffloadBackend, open_backend
+from .divergence import GatherLog, explaining_failure
 from .fetcher import Fetcher
-from .hooks import GatherHooks
-from .partitioned import PartitionedShard
+from .hooks import NO_COMPILE, GatherHooks
+from .leaf_modules import set_configured_leaves
+from .partitioned import PartitionedShard, is_placeholder
 from .shard import ReplicatedShard, Shard, Split, gather_full, shard_of
 
 _CASTABLE = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
@@ -62,19 +64,27 @@ class ShardedModel:
         self.zero = config.zero_optimization
         self.dp_group = dp_group
         """The data-parallel ranks."""
-        self.shard_group = dp_group if self.zero.stage else collectives_for(None)
+        shard_group, replica_group = split_group(dp_group, self.zero.shard_group_size(dp_group.size))
+        self.shard_group = shard_group if self.zero.stage else collectives_for(None)
         """The ranks that state is split across."""
+        self.replica_group = replica_group
+        """With hybrid sharding, the ranks that hold the same shards as this one. Otherwise this rank alone."""
+        self.gather_log = GatherLog(dp_group)
+        self.compares_every_forward = True
+        """Whether the ranks compare their gathers before each forward. After the first step, only steps do."""
+        self.open_gather_blocks = 0
+        """The `GatheredParameters` blocks that are active."""
         self.limits = Limits.of(self.zero, dp_group)
         self.shards: dict[str, Shard] = {}
         """By the parameter's first name in the module."""
         self._on_close: list[Callable[[], None]] = []
-        self._replicas_stale = False
+        self._last_forward_trained = False
         self._new_parameters: set[str] = set()
 
         named = dict(module.named_parameters())
         _check_parameters(named, dp_group)
         if self.zero.stage == 3 and any(map(_is_compiled, module.modules())):
-            raise ConfigError("torch.compile cannot follow stage 3's gathers. Use stage 2, or the uncompiled model.")
+            raise ConfigError(NO_COMPILE)
         for previous in set(filter(None, (model_of(shard_of(param)) for param in named.values()))):
             previous.close()
         backend = open_backend(self.zero.param_offload, dp_group.device)
@@ -82,14 +92,11 @@ class ShardedModel:
         self._place_parameters(named, config.dtype, backend)
         self.hooks: GatherHooks | None = None
         if self.zero.stage == 3:
-            fetcher = Fetcher(list(self.shards.values()), self.shard_group, self.zero, self.limits.prefetch)
-            self.hooks = GatherHooks(module, fetcher, self.refresh_stale_replicas)
+            set_configured_leaves(module, self.zero.leaf_module)
+            partitioned = [shard for shard in self.shards.values() if isinstance(shard, PartitionedShard)]
+            fetcher = Fetcher(partitioned, self.shard_group, self.zero, self.limits.prefetch, self.gather_log)
+            self.hooks = GatherHooks(module, fetcher, self._before_forward)
             self._on_close.append(self.hooks.remove)
-
-    def register_gradient_hook(self, shard: Shard, hook: Callable[[Tensor], None]) -> None:
-        """Call `hook` with the parameter whenever backward has added to its gradient, until `close`."""
-        handle = shard.param.register_post_accumulate_grad_hook(hook)  # type: ignore[no-untyped-call]
-        self._on_close.append(handle.remove)
 
     def on_close(self, callback: Callable[[], None]) -> None:
         self._on_close.append(callback)
@@ -109,25 +116,17 @@ class ShardedModel:
             self._new_parameters.update(new)
             warn(f"These parameters were added after initialize and do not train: {some(new)}. Call initialize again.")
 
-    def sync_from_params(self) -> None:
+    def sync_from_params(self, masters: bool = True) -> None:
         for shard in self.shards.values():
-            shard.sync_from_param()
+            shard.sync_from_param(masters)
 
     def gather_replicas(self, shards: Iterable[Shard] | None = None) -> None:
         """All-gather each replicated weight from the ranks' shards. Collective."""
         chosen = self.shards.values() if shards is None else shards
-        replicas = [shard.replica for shard in chosen if isinstance(shard, ReplicatedShard)]
-        for batch in batches(replicas, self.shard_group.packed_size, self.limits.gather):
-            self.shard_group.all_gather(batch)()
-
-    def mark_replicas_stale(self) -> None:
-        """Make all ranks run `gather_replicas` before the next stage 3 forward."""
-        self._replicas_stale = True
-
-    def refresh_stale_replicas(self) -> None:
-        if self.hooks is not None and self.hooks.fetcher.sum_checked([self._replicas_stale])[0]:
-            self._replicas_stale = False
-            self.gather_replicas()
+        replicated = [shard for shard in chosen if isinstance(shard, ReplicatedShard)]
+        for batch in batches(replicated, lambda shard: self.shard_group.packed_size(shard.replica), self.limits.gather):
+            with explaining_failure("gathering", (shard.name for shard in batch)):
+                self.shard_group.all_gather([shard.replica for shard in batch])()
 
     def full_state_dict(self) -> dict[str, Any] | None:
         """The module's state dict with full weights, on the CPU of data-parallel rank 0. None elsewhere. Collective."""
@@ -143,6 +142,18 @@ class ShardedModel:
                 shard = shard_of(value)
                 state[name] = value.detach().to("cpu", copy=True) if shard is None else weights[shard]
         return state
+
+    def _before_forward(self, module: nn.Module) -> bool:
+        """Runs before the outermost module of a stage 3 forward. Returns whether all ranks must be making the call."""
+        shards = [shard for shard in map(shard_of, module.parameters()) if shard is not None and shard.owner is self]
+        is_model = module is self.module and not self.open_gather_blocks
+        if not is_model and all(shard.unsharded or not shard.partitioned for shard in shards):
+            return False  # nothing has to be gathered
+        if self.compares_every_forward or not self._last_forward_trained:
+            self.gather_log.sum_and_compare()
+        self._last_forward_trained = torch.is_grad_enabled()
+        self.gather_replicas(shards)  # one rank alone may have set its shard of a replicated weight
+        return True
 
     def _place_buffers(self, config: Config) -> None:
         for module in self.module.modules():
@@ -172,11 +183,7 @@ class ShardedModel:
             stored = cast_dtype(param.dtype, dtype)
             shard: Shard
             partitioned = earlier if isinstance(earlier, PartitionedShard) else None
-            if (
-                partitioned
-                and partitioned.shard_group.process_group is self.shard_group.process_group
-                and not replicated
-            ):
+            if partitioned and not replicated and partitioned.shard_group.is_same(self.shard_group):
                 shard = PartitionedShard(param, name, self.shard_group, partitioned.weight.read(), stored, backend)
             else:
                 full = partitioned.make_plain() if partitioned else param.data
@@ -203,16 +210,20 @@ def _check_parameters(named: dict[str, nn.Parameter], dp_group: Collectives) -> 
     for name, param in named.items():
         if nn.parameter.is_lazy(param):
             raise ConfigError(f"{name} has no shape yet. Run one forward pass before initialize.")
+        if any(kind.__name__ == "DTensor" for kind in type(param).__mro__):
+            raise ConfigError(
+                f"{name} is a DTensor, so FSDP2 or tensor parallelism has sharded it already. Pass the unsharded model."
+            )
         if param.is_meta:
             raise ConfigError(f"{name} is on the meta device and has no values. Build the model under zero.Init.")
         if param.is_complex():
             raise ConfigError(f"{name} is complex, which is not supported. Store it with torch.view_as_real.")
-        if (shard := shard_of(param)) and shard.partitioned and shard.shard_group.size != dp_group.size:
+        if (shard := shard_of(param)) and shard.partitioned and shard.dp_group.size != dp_group.size:
             raise ConfigError(
-                f"{name} is partitioned across {shard.shard_group.size} ranks, but the data-parallel group has "
+                f"{name} is partitioned across {shard.dp_group.size} ranks, but the data-parallel group has "
                 f"{dp_group.size}. Give zero.Init and initialize the same mpu."
             )
-        if param.numel() and seen.setdefault(param.data_ptr(), name) != name:
+        if param.numel() and not is_placeholder(param) and seen.setdefault(param.data_ptr(), name) != name:
             raise ConfigError(
                 f"{name} and {seen[param.data_ptr()]} are two parameters on the same memory, and sharding would "
                 "untie them. Tie them by assigning the parameter itself: `b.weight = a.weight`."

@@ -1,15 +1,16 @@
 """Stage 3: a parameter of which a rank holds only its shard.
 
 While it is sharded, the parameter is a *placeholder*. It keeps its identity, shape and dtype, but its memory is a
-single NaN, and its class intercepts every torch function. A function that needs the values gathers them if all ranks
-are known to be running the same code, and raises otherwise. So the parameter works wherever the model uses it, and is
-never read or saved as an empty tensor. While it is unsharded, it is an ordinary parameter.
+single NaN that refuses `data_ptr`, and its class intercepts every torch function.
+A function that needs the values gathers them if all ranks are known to be running the same code, and raises otherwise.
+So the parameter works wherever the model uses it, and is never read or saved as an empty tensor.
+While it is unsharded, it is an ordinary parameter.
 """
 
 import copy
 from collections.abc import Callable
 from enum import Enum
-from functools import cache
+from functools import cache, partial
 from typing import Any, NoReturn, Protocol
 
 import torch
@@ -56,7 +57,7 @@ class InitContext(Protocol):
 class Gatherer(Protocol):
     def can_gather(self, differentiable: bool) -> bool: ...
 
-    def gather_for_op(self, placeholder: Tensor) -> Tensor: ...
+    def gather_for_op(self, placeholder: Tensor, needs_memory: bool = False) -> Tensor: ...
 
 
 active_inits: list[InitContext] = []
@@ -80,14 +81,21 @@ class PartitionedShard(Shard):
         self.weight.write(fragment)
         self.gatherer: Gatherer | None = None
         """Set by the engine's hooks."""
-        nan = torch.full((), torch.nan if dtype.is_floating_point else 0, dtype=dtype, device=shard_group.device)
-        self.placeholder_data = nan.expand(self.shape)
         self._own_class: type = param._zero.shard._own_class if is_placeholder(param) else type(param)
         self._unshard_count = 0
         param.__class__ = self._own_class
         param._zero = _Link(self)
         param.ds_shape, param.ds_numel = self.shape, self.split.numel
-        self._become_placeholder()
+        self.present_as(dtype, shard_group.device)
+
+    def present_as(self, dtype: torch.dtype, device: torch.device) -> None:
+        """Set the placeholder's dtype and device. Under `zero.Init` they are those that the parameter was made with."""
+        nan = torch.full((), torch.nan if dtype.is_floating_point else 0, dtype=dtype, device=device)
+        torch._C._set_throw_on_mutable_data_ptr(nan)
+        self.placeholder_data = nan.expand(self.shape)
+        if not self.unsharded:
+            self.param.__class__ = self._own_class
+            self._become_placeholder()
 
     @property
     def unsharded(self) -> bool:
@@ -110,6 +118,7 @@ class PartitionedShard(Shard):
         param: Any = self.param
         if full is None:
             (full,) = gather_full([(self, self.weight)])
+        full = full.to(self.placeholder_data.device, self.placeholder_data.dtype)
         param.__class__ = self._own_class
         param.data = full
         del param._zero, param.ds_shape, param.ds_numel
@@ -183,7 +192,7 @@ def _intercept(cls: type, func: Callable[..., Any], types: Any, args: Any = (), 
     if not shards:
         raise PartitionedParameterError(f"{name} got a partitioned parameter inside an object. Pass it in a list.")
     gatherer = shards[0].gatherer
-    if shards[0].owner is None and active_inits and name not in _MEMORY:
+    if shards[0].owner is None and active_inits and (name == "data_ptr" or name not in _MEMORY):
         active_inits[-1].make_plain(shards, tensors)
         return _call_with(lambda view: shard_of_placeholder(view).param.detach(), func, args, kwargs)
     # One rank may log or save alone, through `data` or `detach`. That must raise, and not start a gather.
@@ -193,7 +202,7 @@ def _intercept(cls: type, func: Callable[..., Any], types: Any, args: Any = (), 
         if name == "data":
             return gatherer.gather_for_op(args[0]).detach()
         if name != "data=":
-            return _call_with(gatherer.gather_for_op, func, args, kwargs)
+            return _call_with(partial(gatherer.gather_for_op, needs_memory=name in _MEMORY), func, args, kwargs)
         if _can_replace(shards[0], args[1]):
             gatherer.gather_for_op(args[0]).detach().copy_(args[1].detach())
             return None
@@ -201,7 +210,7 @@ def _intercept(cls: type, func: Callable[..., Any], types: Any, args: Any = (), 
 
 
 def _without_gather(name: str, shard: PartitionedShard, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    if name in _MEMORY:
+    if name in _MEMORY and name != "data_ptr":
         return _unintercepted(func, args, kwargs)
     if name in ("data", "detach"):
         # state_dict() comes here for every parameter, also when its caller wants only the gathered ones.

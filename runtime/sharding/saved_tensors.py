@@ -1,7 +1,7 @@
 """Stage 3: keeps autograd from holding gathered weights between forward and backward.
 
-Where autograd would save a view of a weight, it saves a description of the view, and the weight is
-gathered again when backward asks for it. So backward gathers exactly the weights that it needs.
+Where autograd would save a view of a weight, it saves a description of the view. Backward then makes the same view
+of the weight, which has been gathered again.
 """
 
 from collections.abc import Callable
@@ -13,12 +13,11 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from .fetcher import Fetcher
-from .partitioned import is_placeholder, shard_of_placeholder
-from .shard import Shard
+from .partitioned import PartitionedShard, is_placeholder, shard_of_placeholder
 
 
 class _WeightView(NamedTuple):
-    shard: Shard
+    shard: PartitionedShard
     size: torch.Size
     stride: tuple[int, ...]
     offset: int
@@ -30,8 +29,14 @@ class _Activation(NamedTuple):
 
 
 class SavedWeights:
-    def __init__(self, fetcher: Fetcher) -> None:
+    def __init__(self, fetcher: Fetcher, gather: Callable[[PartitionedShard], Tensor]) -> None:
         self._fetcher = fetcher
+        self._gather = gather
+
+    def are_delegated(self) -> bool:
+        """Inside `scope`: whether other hooks, such as an activation checkpoint's, get the saved tensors."""
+        active = torch._C._autograd._top_saved_tensors_default_hooks(False)
+        return active is not None and isinstance(active[0], _PackAlias)
 
     def scope(self) -> AbstractContextManager[Any]:
         """The context for any code that computes with gathered weights."""
@@ -63,11 +68,6 @@ class SavedWeights:
         if isinstance(saved, _WeightView):
             return self._gather(saved.shard).as_strided(saved.size, saved.stride, saved.offset)
         return self._gather(shard_of_placeholder(saved))
-
-    def _gather(self, shard: Shard) -> Tensor:
-        (full,) = self._fetcher.acquire([shard])
-        self._fetcher.release(shard)
-        return full.detach()
 
 
 class _PackAlias:

@@ -3,6 +3,7 @@
 Note [Terms]
 - *shard*: a parameter of n elements is flattened and cut into one piece of ceil(n / ranks) elements for each rank.
   Its weight, master weight, gradient and optimizer states are all cut the same way. In stage 0 nothing is cut.
+  With *hybrid sharding*, the data-parallel ranks form equal groups, and each group holds all shards.
 - *fragment*: a shard without the padding at its end.
 - *full* tensor: all n elements, in the parameter's shape.
 - *master*: the shard that the optimizer updates. In a 16-bit run it is an fp32 copy of the weight's shard.
@@ -11,6 +12,7 @@ Note [Terms]
 """
 
 import weakref
+import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -24,7 +26,9 @@ from ..accelerator import Wait
 from ..collectives import Collectives, batches
 from ..memory import scratch
 from ..offload import FlatBuffer, MemoryBuffer
+from .divergence import explaining_failure
 
+_FIRST_GETTER_TAG = 1 << 24  # above the tags of forward and backward, so that gloo never mixes the two
 _SHARDS: "weakref.WeakValueDictionary[int, Shard]" = weakref.WeakValueDictionary()
 
 
@@ -35,14 +39,16 @@ class Split:
     numel: int
     ranks: int
     rank: int
+    replicas: int = 1
+    """With hybrid sharding, the ranks that hold this same shard. It is padded so that each can save an equal part."""
 
     @classmethod
     def of(cls, tensor: Tensor, group: Collectives) -> "Split":
-        return cls(tensor.numel(), group.size, group.rank)
+        return cls(tensor.numel(), group.size, group.rank, group.replicas)
 
     @property
     def shard_numel(self) -> int:
-        return partition_numel(self.numel, self.ranks)
+        return partition_numel(self.numel, self.ranks * self.replicas) * self.replicas
 
     @property
     def start(self) -> int:
@@ -87,7 +93,7 @@ class Shard:
         self.scalars: dict[str, Any] = {}
         """The optimizer's other states, such as `step`, which are the same on every rank."""
         self.data_accesses = 0
-        """Counts uses of `param.data`, because a write through it does not move the parameter's version counter."""
+        """Counts uses of an unsharded parameter's `data`, as a write through it does not move the version counter."""
         _SHARDS[id(param)] = self
 
     def __repr__(self) -> str:
@@ -135,8 +141,8 @@ class Shard:
             edited = edited.to(master.device)
             self.master.write(torch.where(master.to(self.weight.dtype) == edited, master, edited))
 
-    def sync_from_param(self) -> None:
-        """Copy a script's changes to a replicated parameter into the master. The next update would undo them."""
+    def sync_from_param(self, master: bool = True) -> None:
+        """Copy a script's changes to a replicated parameter into `weight` and, if `master`, into the master."""
 
     def unregister(self) -> None:
         del _SHARDS[id(self.param)]
@@ -152,9 +158,8 @@ class ReplicatedShard(Shard):
         """All ranks' shards of the weight. The parameter and `weight` are views of it."""
         self.weight = MemoryBuffer(self.replica.narrow(0, self.split.rank * size, size))
         param.data = self.shaped(self.replica).copy_(full.detach())
-        self._synced_version = self.version
 
-    def sync_from_param(self) -> None:
+    def sync_from_param(self, master: bool = True) -> None:
         if not self.split.numel:
             return
         if self.param.data_ptr() != self.replica.data_ptr():
@@ -164,10 +169,11 @@ class ReplicatedShard(Shard):
                     f"{self.name} changed its shape, dtype or device after initialize. Make such changes before it."
                 )
             self.param.data = self.shaped(self.replica).copy_(self.param.detach())
-        elif self.version == self._synced_version:
-            return
-        self._synced_version = self.version
-        self.copy_edits(self.param)
+        if master and self.master is not None and self.master is not self.weight:
+            # The values are compared, because a write through `param.data` leaves no other trace.
+            stored = self.master.read(0, self.split.fragment_numel).to(self.replica.device, self.weight.dtype)
+            if not torch.equal(stored, self.split.fragment_of(self.param)):
+                self.copy_edits(self.param)
 
 
 def shard_of(param: Tensor) -> Shard | None:
@@ -185,12 +191,17 @@ def start_gather(shards: Sequence[FlatBuffer], group: Collectives, tag: int = 0)
     return outputs, group.all_gather(outputs, tag, prepare=copy_in)
 
 
-def gather_full(items: Sequence[tuple[Shard, FlatBuffer]]) -> Iterator[Tensor]:
+def gather_full(items: Sequence[tuple[Shard, FlatBuffer]], what: str = "weight") -> Iterator[Tensor]:
     """The full tensor of each buffer, gathered a bucket at a time. All shards must have the same `shard_group`."""
     if not items:
         return
     group = items[0][0].shard_group
     for batch in batches(items, lambda item: item[0].split.numel, group.bucket_limit):
-        outputs, wait = start_gather([buffer for _, buffer in batch], group)
-        wait()
+        names = [shard.name for shard, _ in batch]
+        call = " ".join([what, *names])
+        with explaining_failure(f"gathering the {what} of", names):
+            group.wait_for_all_ranks(call)
+            tag = _FIRST_GETTER_TAG + zlib.crc32(call.encode()) % _FIRST_GETTER_TAG
+            outputs, wait = start_gather([buffer for _, buffer in batch], group, tag)
+            wait()
         yield from (shard.shaped(output) for (shard, _), output in zip(batch, outputs, strict=True))

@@ -6,12 +6,13 @@ from typing import Any
 from torch.optim import Optimizer
 
 from ..errors import PhaseError
+from ..lr_schedules import set_hyperparameters
 from ..sharding.shard import Shard
 from .trainer import Trainer
 
 
 class ZeroOptimizer(Optimizer):
-    """The hyperparameters of the user's optimizer, for schedulers and scripts. The engine does the stepping."""
+    """Wraps the user's optimizer. It has the same hyperparameters, and its state is sharded."""
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
@@ -44,7 +45,10 @@ class ZeroOptimizer(Optimizer):
         return self._trainer.overflow
 
     def step(self, closure: Any = None) -> Any:
-        return self.optimizer.step()  # raises
+        """Update now with the gradients so far. Unlike `engine.step`, it moves no scheduler and no step counter."""
+        loss = None if closure is None else closure()
+        self._trainer.step()
+        return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._trainer.zero_grad_for_script()
@@ -90,7 +94,7 @@ class ZeroOptimizer(Optimizer):
             for key, values in saved["state"].items():
                 trainer.updater.state_buffer(shard, key, values.dtype).write(values)
         for group, settings in zip(self.param_groups, state_dict["param_groups"], strict=True):
-            group.update(settings)
+            set_hyperparameters(group, settings)
         trainer.scaler.load_state_dict(state_dict["loss_scaler"])
         model.gather_replicas(shards)
 

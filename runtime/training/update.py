@@ -5,7 +5,9 @@ update, a proxy holds a piece of its shard's master, gradient and states, wherev
 """
 
 import copy
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -128,7 +130,9 @@ class Updater:
             return buffer.read(start, stop).view(shard.shape) if in_shape else buffer.read(start, stop)
 
         proxy, _, step_on_device = self._proxies[shard]
-        proxy.data = read(shard.master)
+        proxy.data = master = read(shard.master)
+        if not shard.partitioned and shard.master is not shard.weight:
+            _keep_edits(master, read(shard.weight))
         grad = read(shard.grad).to(proxy.dtype)
         proxy.grad = grad if grad_factor == 1 else grad.mul_(grad_factor)
         # Each piece must start from the same `step`, so only the last may change the original.
@@ -166,36 +170,54 @@ class Updater:
         """Fused Adam can scale gradients on the way, which saves a pass over them. Returns the factor that is left."""
         if type(self.optimizer) not in _ADAMS or not all(group["fused"] for group in self.optimizer.param_groups):
             return grad_factor
-        divisor = torch.tensor(1 / grad_factor, dtype=torch.float32, device=self._backend.device)
+        divisor = torch.full((), 1 / grad_factor, dtype=torch.float32, device=self._backend.device)
         vars(self.optimizer)["grad_scale"] = None if grad_factor == 1 else divisor
         return 1
 
     def _refuse_outside_step(self, *_: Any) -> None:
         if not self._stepping:
-            raise PhaseError("Call engine.step() instead of optimizer.step(): the engine holds the gradients.")
+            raise PhaseError(
+                "This optimizer has no gradients. Call engine.step(), or step the optimizer from initialize."
+            )
 
     def _refuse_state_dict(self, *_: Any) -> None:
         raise PhaseError("This optimizer's state is now sharded. Use the optimizer that initialize returned.")
 
 
-def _pieces(shards: Sequence[Shard], limit: int) -> Iterator[_Piece]:
+def _pieces(shards: Iterable[Shard], limit: int) -> Iterator[_Piece]:
     for shard in shards:
         size = shard.split.shard_numel
         for start in range(0, max(size, 1), limit):
             yield _Piece(shard, start, min(start + limit, size))
 
 
-def sum_of_squares(shards: Sequence[Shard], limit: int) -> list[float]:
-    """For each shard's gradient, read at most `limit` elements at a time."""
-    owners, parts = [], []
-    for index, shard in enumerate(shards):
+@contextmanager
+def host_update_threads() -> Iterator[None]:
+    """Use this rank's share of the CPU cores. torchrun leaves each rank one thread unless OMP_NUM_THREADS is set."""
+    before = torch.get_num_threads()
+    if before == 1 and "TORCHELASTIC_RUN_ID" in os.environ:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        torch.set_num_threads(max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def _keep_edits(master: Tensor, weight: Tensor) -> None:
+    """Where the script has changed a weight, as through `param.data`, update the new value and not the old master."""
+    weight = weight.to(master.device)
+    rounded = master.to(weight.dtype)
+    if master.is_cuda or not torch.equal(rounded, weight):  # on a GPU, `equal` would make the host wait
+        torch.where(rounded == weight, master, weight, out=master)
+
+
+def sum_of_squares(shards: Iterable[Shard], limit: int) -> Tensor | float:
+    """Of the shards' gradients, which are read at most `limit` elements at a time."""
+    parts = []
+    for shard, start, stop in _pieces(shards, limit):
         assert shard.grad is not None
-        for _, start, stop in _pieces([shard], limit):
-            grad = shard.grad.read(start, stop)
-            grad = grad.float() if grad.element_size() < 4 else grad
-            owners.append(index)
-            parts.append(torch.dot(grad, grad))
-    sums = [0.0] * len(shards)
-    for index, part in zip(owners, torch.stack(parts).tolist() if parts else [], strict=True):
-        sums[index] += part
-    return sums
+        grad = shard.grad.read(start, stop)
+        grad = grad.float() if grad.element_size() < 4 else grad
+        parts.append(torch.dot(grad, grad))
+    return torch.stack(parts).double().sum() if parts else 0.0

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from ckptsvc.wording import some
 
 from ..log import logger
-from ..sharding.model import model_of
+from ..sharding.divergence import explaining_failure
+from ..sharding.model import ShardedModel, model_of
 from ..sharding.partitioned import PartitionedShard
 from ..sharding.shard import Shard, gather_full, shard_of
 
@@ -32,6 +33,7 @@ class GatheredParameters:
         self._params = list({id(param): param for param in listed if param is not None}.values())
         self._modifier_rank = modifier_rank
         self._shards: list[Shard] = []
+        self._models: list[ShardedModel] = []
 
     def __enter__(self) -> None:
         self._shards = [shard for shard in map(shard_of, self._params) if shard is not None]
@@ -41,10 +43,14 @@ class GatheredParameters:
                 raise ValueError(f"modifier_rank is {self._modifier_rank}, but it should be from 0 to {ranks - 1}.")
         for owner in dict.fromkeys(map(model_of, self._shards)):
             own = [shard for shard in self._shards if shard.owner is owner and isinstance(shard, PartitionedShard)]
-            if owner is not None:
-                owner.refresh_stale_replicas()
             if owner is not None and owner.hooks is not None:
+                shards = [shard for shard in self._shards if shard.owner is owner]
+                with explaining_failure("entering GatheredParameters for", (shard.name for shard in shards)):
+                    owner.shard_group.wait_for_all_ranks(f"GatheredParameters {shards[0].name}")
+                    owner.gather_replicas(shards)  # one rank alone may have set its shard of a replicated weight
                 full_tensors = [full for shard in own for full in owner.hooks.fetcher.acquire([shard])]
+                owner.open_gather_blocks += 1
+                self._models.append(owner)
             else:
                 full_tensors = list(gather_full([(shard, shard.weight) for shard in own]))
             for shard, full in zip(own, full_tensors, strict=True):
@@ -53,6 +59,8 @@ class GatheredParameters:
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         keep = self._modifier_rank is not None and error is None
         dropped = []
+        while self._models:
+            self._models.pop().open_gather_blocks -= 1
         for shard in self._shards:
             if keep:
                 shard.dp_group.broadcast(shard.param, self._modifier_rank or 0)
@@ -65,10 +73,6 @@ class GatheredParameters:
                     owner.hooks.fetcher.release(shard, edits_handled=True)
         if dropped and error is None:
             logger.warning(f"Changes to {some(dropped)} were dropped. Give GatheredParameters a modifier_rank.")
-
-
-def register_external_parameter(module: nn.Module, parameter: Tensor) -> None:
-    """Does nothing, because a parameter is gathered wherever it is used."""
 
 
 def _was_changed(shard: Shard) -> bool:

@@ -1,12 +1,13 @@
 """`zero.Init`: builds a model that is too large for one rank."""
 
+import weakref
 from types import TracebackType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..collectives import Collectives, collectives_for
+from ..collectives import Collectives, collectives_for, split_group
 from ..collectives import data_parallel_group as group_of
 from ..comm import init_distributed
 from ..config import ConfigSource, OffloadConfig, load_config
@@ -49,10 +50,10 @@ class Init:
             offload = OffloadConfig(device="cpu", pin_memory=pin_memory)
         elif remote_device == "nvme" and (offload is None or offload.device != "nvme"):
             raise ConfigError('remote_device="nvme" needs a stage 3 config whose offload_param has device "nvme".')
-        shard_group = collectives_for(data_parallel_group or group_of(mpu))
-        self._partitioner = _Partitioner(
-            shard_group, open_backend(offload, shard_group.device), dtype or settings.dtype
-        )
+        dp_group = collectives_for(data_parallel_group or group_of(mpu))
+        shard_group, _ = split_group(dp_group, settings.zero_optimization.shard_group_size(dp_group.size))
+        backend = open_backend(offload, dp_group.device)
+        self._partitioner = _Partitioner(dp_group, shard_group, backend, dtype or settings.dtype)
         if module is not None:
             for name, param in module.named_parameters():
                 if not is_placeholder(param):
@@ -70,14 +71,18 @@ class Init:
 class _Partitioner:
     """The `InitContext` of one `Init`."""
 
-    def __init__(self, shard_group: Collectives, backend: OffloadBackend, dtype: torch.dtype | None) -> None:
+    def __init__(
+        self, dp_group: Collectives, shard_group: Collectives, backend: OffloadBackend, dtype: torch.dtype | None
+    ) -> None:
+        self._dp_group = dp_group
         self._shard_group = shard_group
         self._backend = backend
         self._dtype = dtype
         self._heap = HeapTrimmer()
         self._full: dict[int, Tensor] = {}
         self._modules: dict[int, tuple[int, str]] = {}  # by parameter: the id of its module, and a name for messages
-        self._construction_dtypes: dict[int, tuple[torch.dtype, torch.device]] = {}
+        self._shards: weakref.WeakSet[PartitionedShard] = weakref.WeakSet()
+        self._on_meta: list[tuple[nn.Module, str]] = []
 
     def start(self) -> None:
         active_inits.append(self)
@@ -86,17 +91,20 @@ class _Partitioner:
     def stop(self, failed: bool) -> None:
         self._hook.remove()
         active_inits.remove(self)
-        full, self._full = self._full, {}
         if not failed:  # after an error, the other ranks may not be here for the collectives
-            for param in full.values():
+            for module, name in self._on_meta:
+                self._add(module, name, module._parameters.get(name))
+            for param in self._full.values():
                 self.partition(param, self._module_of(param)[1])
+        self._full, self._on_meta = {}, []
+        for shard in self._shards:
+            if shard_of(shard.param) is shard:
+                shard.present_as(shard.weight.dtype, self._shard_group.device)
 
     def make_plain(self, shards: list[PartitionedShard], keep: list[Tensor]) -> None:
         self._partition_others([*keep, *(shard.param for shard in shards)])
         for shard, full in zip(shards, gather_full([(shard, shard.weight) for shard in shards]), strict=True):
-            # Initializers must see the original dtype and device, or they would draw other random numbers.
-            dtype, device = self._construction_dtypes.get(id(shard.param), (full.dtype, full.device))
-            shard.make_plain(full.to(device, dtype))
+            shard.make_plain(full)
             self._full[id(shard.param)] = shard.param
 
     def track(self, param: Tensor) -> None:
@@ -104,9 +112,18 @@ class _Partitioner:
         self._full[id(param)] = param
 
     def _on_parameter(self, module: nn.Module, name: str, param: nn.Parameter | None) -> None:
-        if param is None or active_inits[-1] is not self or nn.parameter.is_lazy(param):
+        if active_inits[-1] is not self:
             return
-        if param.is_meta or shard_of(param) is not None:
+        # `skip_init` and `to_empty` replace meta parameters without calling this hook.
+        while self._on_meta and not _is_on_meta(*self._on_meta[-1]):
+            earlier, earlier_name = self._on_meta.pop()
+            self._add(earlier, earlier_name, earlier._parameters.get(earlier_name))
+        if param is not None and param.is_meta:
+            self._on_meta.append((module, name))
+        self._add(module, name, param)
+
+    def _add(self, module: nn.Module, name: str, param: Tensor | None) -> None:
+        if param is None or nn.parameter.is_lazy(param) or param.is_meta or shard_of(param) is not None:
             return
         self._modules[id(param)] = (id(module), f"{type(module).__name__}.{name}")
         self._partition_others([param])
@@ -125,11 +142,21 @@ class _Partitioner:
         return self._modules.get(id(tensor), (id(tensor), "A parameter"))
 
     def partition(self, param: Tensor, name: str) -> None:
-        self._construction_dtypes[id(param)] = (param.dtype, param.device)
-        self._shard_group.broadcast(param)
+        original = (param.dtype, param.device)
+        self._dp_group.broadcast(param)
         self._heap.note_freed(param.nbytes)
         fragment = Split.of(param, self._shard_group).fragment_of(param)
-        PartitionedShard(param, name, self._shard_group, fragment, cast_dtype(param.dtype, self._dtype), self._backend)
+        dtype = cast_dtype(param.dtype, self._dtype)
+        shard = PartitionedShard(param, name, self._shard_group, fragment, dtype, self._backend)
+        shard.dp_group = self._dp_group
+        if self in active_inits:
+            shard.present_as(*original)  # in another dtype or on another device, initializers would draw other numbers
+            self._shards.add(shard)
+
+
+def _is_on_meta(module: nn.Module, name: str) -> bool:
+    param = module._parameters.get(name)
+    return param is not None and param.is_meta
 
 
 def _is_viewed(param: Tensor) -> bool:

@@ -1,6 +1,8 @@
 """Measures of memory and traffic that do not rely on the runtime's own accounts."""
 
 import gc
+import sys
+from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
@@ -40,7 +42,7 @@ class LiveBytes(TorchDispatchMode):
 @contextmanager
 def counting_traffic():
     """Counts collectives, and the elements that this rank sends, at the process group itself."""
-    count = SimpleNamespace(calls=0, sent=0)
+    count = SimpleNamespace(calls=0, sent=0, by_group=Counter())
 
     def counted(name, sent):
         original = getattr(dist.ProcessGroup, name)
@@ -48,6 +50,7 @@ def counting_traffic():
         def call(group, *args, **kwargs):
             count.calls += 1
             count.sent += sent(group.size(), *args)
+            count.by_group[tuple(dist.get_process_group_ranks(group))] += sent(group.size(), *args)
             return original(group, *args, **kwargs)
 
         patch.setattr(dist.ProcessGroup, name, call)
@@ -63,6 +66,28 @@ def counting_traffic():
             if any(word in name for word in ("gather", "scatter", "alltoall", "all_to_all", "broadcast")):
                 counted(name, unexpected)
         yield count
+
+
+@contextmanager
+def counting_host_syncs():
+    """Counts the calls that read a tensor's values into Python. On a GPU, each makes the host wait for the device."""
+    callers = []
+
+    def counted(name):
+        original = getattr(torch.Tensor, name)
+
+        def call(*args, **kwargs):
+            caller = sys._getframe(1).f_globals["__name__"]
+            if caller.startswith("runtime."):
+                callers.append(f"{caller}: {name}")
+            return original(*args, **kwargs)
+
+        return call
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("item", "tolist", "cpu", "numpy", "__bool__", "__float__", "__int__"):
+            patch.setattr(torch.Tensor, name, counted(name), raising=False)
+        yield callers
 
 
 def resident_bytes(field="RssAnon"):

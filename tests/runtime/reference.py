@@ -1,6 +1,8 @@
 """Small models, and a plain single-process PyTorch reference that the engine is compared with."""
 
 import copy
+from contextlib import contextmanager
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -9,7 +11,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 import runtime
-from runtime import utils
+from runtime import collectives, utils
 
 STAGES = [0, 1, 2, 3]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -88,6 +90,13 @@ def settings(stage, precision="fp32", accumulation=1, zero=None, **top):
 def offload(device, folder, params=True):
     block = {"device": device, "nvme_path": str(folder)}
     return {"offload_optimizer": block, **({"offload_param": block} if params else {})}
+
+
+@contextmanager
+def nccl_code_path():
+    """Engines that are made in this block use the collectives of a GPU run, on gloo."""
+    with mock.patch.object(collectives, "PeerToPeerCollectives", collectives.Collectives):
+        yield
 
 
 def start(model, config, **options):

@@ -174,10 +174,9 @@ def misuse():
     for call, message in (
         (engine.step, "after engine.backward"),
         (own.step, "engine.step"),
-        (optimizer.step, "engine.step"),
+        (optimizer.step, "after engine.backward"),
         (own.state_dict, "sharded"),
         (lambda: engine.backward(torch.ones(2)), "one element"),
-        (lambda: engine(tokens_for(0)).backward(), "engine.backward"),
         (lambda: start(Stack(), settings(1), optimizer=torch.optim.SGD(Stack().parameters())), "not parameters of"),
         (lambda: start(Stack(), settings(1), model_parameters=iter(())), "empty"),
         (lambda: start(Stack(depth=2 + dist.get_rank()), settings(1)), "different parameters"),

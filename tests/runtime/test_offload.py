@@ -1,6 +1,7 @@
 import errno
 import gc
 import os
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,7 +9,8 @@ from torch.testing import assert_close
 
 import runtime
 from runtime import utils
-from runtime.offload import FileBackend
+from runtime.offload import FileBackend, PinnedBackend
+from runtime.training.update import host_update_threads
 from tests.runtime.meters import resident_bytes
 from tests.runtime.reference import EdgeCases, Stack, offload, seeded, settings, start, train
 
@@ -81,3 +83,36 @@ def test_file_errors_name_the_cause(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "posix_fallocate", full, raising=False)
     with pytest.raises(OSError, match=r"No space left.*nvme_path"):
         FileBackend(tmp_path).allocate(8, torch.float32)
+
+
+def test_a_pinned_buffer_pins_its_own_size_until_its_last_view_is_gone(monkeypatch):
+    pinned = {}
+    cudart = SimpleNamespace(
+        cudaHostRegister=lambda address, size, flags: pinned.update({address: size}) or 0, cudaHostUnregister=pinned.pop
+    )
+    monkeypatch.setattr(torch.cuda, "cudart", lambda: cudart)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    view = PinnedBackend().allocate(2**20 + 1, torch.float32).read(0, 5)
+    assert pinned == {view.data_ptr(): 4 * (2**20 + 1)}
+    assert view.tolist() == [0] * 5
+    del view
+    assert not pinned
+    cudart.cudaHostRegister = lambda *_: 2
+    with pytest.raises(MemoryError, match="pin_memory"):
+        PinnedBackend().allocate(8, torch.float32)
+
+
+@pytest.mark.parametrize(("torchrun", "given", "expected"), [(True, 1, 3), (True, 2, 2), (False, 1, 1)])
+def test_an_update_on_the_host_gets_its_share_of_the_cores(monkeypatch, torchrun, given, expected):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(12), raising=False)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    if torchrun:
+        monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
+    before = torch.get_num_threads()
+    try:
+        torch.set_num_threads(given)
+        with host_update_threads():
+            assert torch.get_num_threads() == expected
+        assert torch.get_num_threads() == given
+    finally:
+        torch.set_num_threads(before)

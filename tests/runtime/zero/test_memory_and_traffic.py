@@ -6,8 +6,19 @@ import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
 import runtime
-from tests.runtime.meters import LiveBytes, counting_traffic
-from tests.runtime.reference import EdgeCases, Stack, offload, seeded, settings, start, tokens_for, train
+from tests.runtime.meters import LiveBytes, counting_host_syncs, counting_traffic
+from tests.runtime.reference import (
+    EdgeCases,
+    Stack,
+    nccl_code_path,
+    offload,
+    seeded,
+    settings,
+    start,
+    tokens_for,
+    train,
+)
+from tests.runtime.zero.test_parity import Recomputed
 
 WIDTH, DEPTH = 192, 32
 LAYER = WIDTH * WIDTH + WIDTH
@@ -129,3 +140,24 @@ def overlap():
 
 def test_stage_3_prefetches_the_next_layer(ranks):
     assert all(LAYER / 2 < sent <= 3 * LAYER / 2 for sent in ranks(2).run(overlap))
+
+
+def host_syncs(build, zero):
+    with nccl_code_path():
+        engine = start(seeded(build), settings(3, "bf16", 2, {"stage3_param_persistence_threshold": 10} | zero))
+    train(engine, 1)
+    counts = []
+    for micro in range(4):
+        with counting_host_syncs() as in_micro_batch:
+            engine.backward(engine(tokens_for(1, micro)))
+        with counting_host_syncs() as in_step:
+            engine.step()
+        counts.append((len(in_micro_batch), len(in_step)))
+    return counts
+
+
+@pytest.mark.parametrize(
+    ("size", "build", "zero"), [(2, EdgeCases, {}), (2, Recomputed, {}), (4, EdgeCases, {"zero_hpz_partition_size": 2})]
+)
+def test_after_its_first_step_stage_3_makes_the_host_wait_once_in_a_step(ranks, size, build, zero):
+    assert ranks(size).run(host_syncs, build, zero) == [[(0, 0), (0, 1), (0, 0), (0, 1)]] * size

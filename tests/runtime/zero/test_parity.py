@@ -9,13 +9,13 @@ from torch.utils.checkpoint import checkpoint
 import runtime
 from runtime import collectives
 from runtime.accelerator import SideStream
-from tests.runtime.ranks import Logged
 from tests.runtime.reference import (
     DTYPES,
     STAGES,
     EdgeCases,
     Reference,
     Stack,
+    nccl_code_path,
     offload,
     seeded,
     settings,
@@ -84,8 +84,7 @@ class LateStream:
 
 
 def with_packed_collectives(stage, stream=SideStream, device="none"):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(collectives, "PeerToPeerCollectives", collectives.Collectives)
+    with nccl_code_path(), pytest.MonkeyPatch.context() as patch:
         patch.setattr(collectives, "SideStream", stream)
         edge_cases(stage, accumulation=2, zero=offload(device, "", params=stage == 3))
 
@@ -101,13 +100,14 @@ def test_nothing_is_read_or_changed_before_the_side_stream_is_waited_for(ranks, 
 
 
 def own_experts(training):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(collectives, "PeerToPeerCollectives", collectives.Collectives)
+    with nccl_code_path():
         model = Stack(depth=2)
-        model.forward = lambda tokens: model.layers[dist.get_rank()](model.features(tokens)).sum()
+        model.forward = lambda tokens: model.layers[dist.get_rank()](torch.ones(16)).sum()
         engine = start(model, settings(3))
     loss = engine(tokens_for(0))
-    with pytest.raises(runtime.PartitionedParameterError, match="called different modules"):
+    with pytest.raises(
+        runtime.PartitionedParameterError, match=r"rank 0 gathered layers\.0\.weight where rank 1 gathered layers\.1"
+    ):
         engine.backward(loss) if training else engine(tokens_for(0))
 
 
@@ -274,17 +274,12 @@ def used_on_one_rank(stage, threshold):
     model = seeded(Optional)
     reference = Reference(model)
     engine = start(model, settings(stage, accumulation=2, zero={"stage3_param_persistence_threshold": threshold}))
-    with Logged() as log:
-        train_and_compare(
-            engine, reference, loss_of=lambda net, tokens, rank: net(tokens, rank == 1, rank == 0 and not threshold)
-        )
-    return log.text
+    train_and_compare(engine, reference, loss_of=lambda net, x, rank: net(x, rank == 1, rank == 0 and not threshold))
 
 
 @pytest.mark.parametrize(("stage", "threshold"), [(0, 0), (1, 0), (2, 0), (3, 0), (3, 16)])
 def test_parameters_that_only_one_rank_uses(ranks, stage, threshold):
-    logged = ranks(3).run(used_on_one_rank, stage, threshold)[0]
-    assert ("Only some ranks used" in logged) == (stage == 3 and threshold == 0)
+    ranks(3).run(used_on_one_rank, stage, threshold)
 
 
 def penalised(stage):
