@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
@@ -14,9 +15,13 @@ from .options import ExportOptions, PathLike, Rows, as_path, as_slice
 from .planned import Output
 from .reading import ChecksumVerifier, TensorReader, UnreadBytes
 from .storage import Store
+from .wording import some
 
 if TYPE_CHECKING:
+    import torch
     from numpy.typing import NDArray
+
+    from .pytorch.loading import IncompatibleKeys
 
 
 def open(
@@ -66,6 +71,16 @@ class Checkpoint:
     def __contains__(self, name: object) -> bool:
         return name in self._catalog.parameters
 
+    def __getitem__(self, name: str) -> torch.Tensor:
+        """One weight or buffer as a torch tensor, in its stored dtype."""
+        from .pytorch.state_dict import read_weight
+
+        verifier = ChecksumVerifier(self._catalog.checksums)
+        with self._store.reader() as reader:
+            values = read_weight(self._catalog, name, TensorReader(reader, verifier))
+            verifier.finish(reader, UnreadBytes.READ_IF_CHEAP)
+        return values
+
     @property
     def path(self) -> str:
         """The path of the step that was opened."""
@@ -100,6 +115,33 @@ class Checkpoint:
             TensorReader(reader, verifier).read_into(tensor, start, values.reshape(-1).view(np.uint8).data, entry.dtype)
             verifier.finish(reader, UnreadBytes.READ_IF_CHEAP)
         return values
+
+    def state_dict(self, dtype: torch.dtype | str | None = None) -> Mapping[str, torch.Tensor]:
+        """The weights and buffers as torch tensors on the CPU, each read when it is looked up.
+
+        Without a `dtype` they have their stored dtypes, which for master weights is fp32. A `dtype` casts the
+        tensors that `convert` would cast.
+        """
+        from .pytorch.state_dict import LazyStateDict
+
+        missing = self._catalog.missing
+        lacks = [f"{self.path} never stored {some(missing, 4)}, so the state dict lacks them."] if missing else []
+        for warning in (*self._catalog.warnings, *lacks):
+            warnings.warn(warning, stacklevel=2)
+        return LazyStateDict(self._store, self._catalog, dtype)
+
+    def load_into(
+        self, model: torch.nn.Module, optimizer: torch.optim.Optimizer | None = None, *, strict: bool = True
+    ) -> IncompatibleKeys:
+        """Fill a plain, FSDP2 or DTensor model in place, and give `optimizer` its states and hyperparameters.
+
+        Tensors are matched by name. If they do not fit, `ModelMismatch` is raised and nothing is changed. With
+        `strict=False`, names that only one side has are skipped and returned. For a model of DTensors, every rank of
+        its mesh must make this call, and each reads only its own part.
+        """
+        from .pytorch.loading import load_into
+
+        return load_into(self._store, self._catalog, model, optimizer, strict)
 
     def state(self, name: str) -> dict[str, Any]:
         """`weight` and each optimizer state as arrays, with `step`, `hyperparameters` and any other single values."""

@@ -8,6 +8,7 @@ CkptsvcError
 │   └── FilesAbsent     internal: it lists the missing files for `verify`
 ├── Unsupported         an intact checkpoint in a layout, or of a size, that this release does not read
 ├── ExportRefused       the export would be incomplete or ambiguous
+├── ModelMismatch       a live model or optimizer does not fit the checkpoint, and nothing was loaded
 └── OutputError         the output cannot be written, or would replace something
 """
 
@@ -54,6 +55,12 @@ class NotFound(CkptsvcError):
     code = "not_found"
 
 
+class NameNotFound(NotFound, KeyError):
+    """Internal: from `checkpoint[name]`, where code that treats the checkpoint as a dict expects a KeyError."""
+
+    __str__ = Exception.__str__
+
+
 class AccessDenied(CkptsvcError):
     code = "access_denied"
 
@@ -80,6 +87,10 @@ class Unsupported(CkptsvcError):
 
 class ExportRefused(CkptsvcError):
     code = "export_refused"
+
+
+class ModelMismatch(CkptsvcError):
+    code = "model_mismatch"
 
 
 class OutputError(CkptsvcError):

@@ -84,6 +84,7 @@ class ExportOptions:
     keep_fp32: tuple[str, ...] = _declare((), "write the tensors whose names match in fp32, whatever the dtype", "GLOB")
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "dtype", dtype_name(self.dtype))
         for name, declared in OPTIONS.items():
             value = getattr(self, name)
             if declared.is_list:
@@ -153,6 +154,11 @@ def as_path(path: PathLike) -> str:
     if not (text := os.fsdecode(path)):  # usually an unset shell variable, so it must not mean "."
         raise UsageError("A path is empty. Name the file or folder; the current folder is `.`.")
     return os.path.expanduser(text)
+
+
+def dtype_name(dtype: object) -> str:
+    """A torch dtype as the option's own value, so that `torch.bfloat16` and "bf16" give equal options."""
+    return {f"torch.{stored.full_name}": name for name, stored in FLOAT_TYPES.items()}.get(str(dtype), str(dtype))
 
 
 def parse_dtype(name: str) -> DType:

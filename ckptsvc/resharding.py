@@ -1,23 +1,31 @@
-"""`ckptsvc.reshard`: rewriting a checkpoint so that DeepSpeed resumes it at another world size or ZeRO stage."""
+"""`ckptsvc.reshard`: rewriting a checkpoint so that DeepSpeed or FSDP resumes it, on any number of ranks."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
-from .catalog import Json
+from . import limits
+from .catalog import Catalog, Json
+from .catalog.wrappers import with_adapter_names
 from .checkpoint import read_options
-from .errors import UsageError
+from .errors import ExportRefused, UsageError
 from .export.destination import EmptyFolder
 from .export.write import WriteOptions, write
-from .formats import PlanOptions, ResumeRequest, Source, format_named, open_source, read_extras
+from .formats import PlanOptions, ResumeRequest, Source, format_named, format_of, open_source, read_extras
 from .options import ExportOptions, PathLike, as_path
 from .progress import Progress
-from .reading import UnreadBytes
+from .reading import TensorReader, UnreadBytes
 from .settings_file import read_settings
 from .storage import Store, urls
-from .wording import counted, option
+from .transforms import Context
+from .transforms.base import with_names
+from .transforms.rename import rename
+from .transforms.ties import with_copies_tied
+from .wording import counted, option, some
+
+TARGETS = ("deepspeed", "dcp")
 
 
 @dataclass(frozen=True)
@@ -26,8 +34,8 @@ class Resharded:
     chosen: str  # why that step
     step: int | None
     output: str
-    world_size: int
-    stage: int
+    world_size: int | None
+    stage: int | None  # None for DCP
     files: dict[str, int]  # the size of each
     size: int
     settings: dict[str, Json]  # what the resuming run's DeepSpeed config must have, by dotted key
@@ -35,52 +43,90 @@ class Resharded:
     warnings: list[str]
 
 
+@dataclass(frozen=True)
+class ReshardOptions:
+    """The run that will resume, as values that JSON can store."""
+
+    to: str = TARGETS[0]
+    world_size: int | None = None
+    stage: int | None = None
+    ds_config: str | None = None  # a path
+
+    def __post_init__(self) -> None:
+        if self.to not in TARGETS:
+            raise UsageError(f"{option('to')} takes {' or '.join(map(repr, TARGETS))}, not {self.to!r}.", option="to")
+        ranks = self.world_size
+        if ranks is None and self.to == "deepspeed":
+            message = (
+                f"Give the resuming run's number of ranks as {option('world_size')}, or use {option('to', 'dcp')}."
+            )
+            raise UsageError(message, option="world_size")
+        if ranks is not None and (type(ranks) is not int or not 1 <= ranks <= limits.RANKS):
+            message = f"{option('world_size')} takes a number of ranks from 1 to {limits.RANKS:,}, not {ranks!r}."
+            raise UsageError(message, option="world_size")
+        if self.stage is not None and self.to == "dcp":
+            raise UsageError(f"DCP has no ZeRO stage. Leave out {option('stage')}.", option="stage")
+
+
 def reshard(
     source: PathLike,
     output: PathLike,
     *,
-    world_size: int,
+    world_size: int | None = None,
+    to: str = "deepspeed",
     stage: int | None = None,
     ds_config: PathLike | None = None,
     tag: str | None = None,
     step: int | None = None,
     shard_dirs: Iterable[PathLike] = (),
+    tp_rules: PathLike | None = None,
     key: str | None = None,
+    assets_from: PathLike | None = None,
+    strip_prefix: str | None = None,
+    rename: Mapping[str, str] | Iterable[str] = (),
     fsync: bool = True,
     scheduler: str | None = None,
     progress: Progress | None = None,
 ) -> Resharded:
-    """Write a new run folder, from which DeepSpeed's `load_checkpoint` resumes on `world_size` ranks.
+    """Write a new folder, which DeepSpeed resumes on `world_size` ranks, or with `to="dcp"` FSDP on any number.
 
     The keywords are the options of `ckptsvc reshard`. `progress` is called as by `convert`.
     """
-    how_to_read = read_options(ExportOptions.of(locals()))
+    options = ExportOptions.of({name: value for name, value in locals().items() if name != "to"})
+    target = ReshardOptions(to, world_size, stage, None if ds_config is None else as_path(ds_config))
     if (folder := as_path(output)) == "-":
-        raise UsageError("A checkpoint cannot be written to stdout. Give the folder that DeepSpeed will load from.")
+        raise UsageError("A checkpoint cannot be written to stdout. Give the folder that the run will load from.")
     store = Store()
-    config = None if ds_config is None else read_settings(store, as_path(ds_config), option("ds_config"))
-    opened = open_source(store, as_path(source), tag, step, how_to_read)
-    how_to_write = WriteOptions(fsync=fsync, scheduler=scheduler, progress=progress)
-    return write_resharded(store, opened, PlanOptions(world_size, stage, config), urls.absolute(folder), how_to_write)
+    opened = open_source(store, as_path(source), tag, step, read_options(options))
+    how = WriteOptions(fsync=fsync, scheduler=scheduler, progress=progress)
+    return write_resharded(store, opened, options, target, urls.absolute(folder), how)
 
 
-def write_resharded(store: Store, source: Source, options: PlanOptions, folder: str, how: WriteOptions) -> Resharded:
+def write_resharded(
+    store: Store, source: Source, options: ExportOptions, target: ReshardOptions, folder: str, how: WriteOptions
+) -> Resharded:
     """Reshard a source that is already open."""
-    catalog, to = source.catalog, EmptyFolder(folder)
+    saved, to = source.catalog, EmptyFolder(folder)
+    config = None if target.ds_config is None else read_settings(store, target.ds_config, option("ds_config"))
+    _require_optimizer_state(saved)
     with store.reader() as reader:
-        request = ResumeRequest(store, reader, partial(read_extras, store, catalog), options)
-        plan = format_named("deepspeed").plan(catalog, request)
+        catalog = _for_resuming_model(with_copies_tied(saved, TensorReader(reader)), options)
+        is_renamed = catalog.parameters.keys() != saved.parameters.keys()
+        extras_of = partial(read_extras, store, saved)
+        resuming = PlanOptions(target.world_size, target.stage, config)
+        request = ResumeRequest(store, reader, extras_of, resuming, is_renamed, format_of(saved).sharded)
+        plan = format_named(target.to).plan(catalog, request)
         to.refuse_source(source)
-        written = write(store, catalog, plan.files, to, UnreadBytes.READ, how)
-    warnings = [*catalog.warnings, *plan.warnings]
+        written = write(store, saved, plan.files, to, UnreadBytes.READ, how)
+    warnings = [*catalog.warnings, *plan.warnings, *_precision_warnings(catalog)]
     if written.overflows:
         warnings.append(f"{counted(written.overflows.total(), 'weight')} became infinite in the training dtype.")
     return Resharded(
-        source=catalog.path,
+        source=saved.path,
         chosen=source.chosen,
-        step=catalog.training.step,
+        step=saved.training.step,
         output=folder,
-        world_size=options.world_size,
+        world_size=target.world_size,
         stage=plan.stage,
         files=written.sizes,
         size=sum(written.sizes.values()),
@@ -88,3 +134,29 @@ def write_resharded(store: Store, source: Source, options: PlanOptions, folder: 
         notes=plan.notes,
         warnings=list(dict.fromkeys(warnings)),
     )
+
+
+def _require_optimizer_state(catalog: Catalog) -> None:
+    catalog.require_optimizer_names()
+    if not any(parameter.group is not None and parameter.weight.numel for parameter in catalog.stored):
+        reason = f" for this model: {catalog.no_optimizer_reason}" if catalog.no_optimizer_reason else " to resume from"
+        raise ExportRefused(
+            f"{catalog.path} holds no optimizer state{reason}. To start a new run from its weights, convert it.",
+            "optimizer_unavailable",
+        )
+
+
+def _for_resuming_model(catalog: Catalog, options: ExportOptions) -> Catalog:
+    """With the names and layouts that the model has in memory."""
+    catalog = with_names(catalog, with_adapter_names(catalog.parameters))
+    return rename(catalog, Context(catalog, options))
+
+
+def _precision_warnings(catalog: Catalog) -> list[str]:
+    rounded = [p.name for p in catalog.stored if p.group is not None and p.weight.dtype.size < 4]
+    if catalog.format != "safetensors" or not rounded:
+        return []
+    return [
+        f"The export has 16-bit weights for {some(rounded, 3)}, so the run resumes from rounded master weights. "
+        f"An export with {option('dtype', 'fp32')} keeps them exact."
+    ]

@@ -60,6 +60,7 @@ class Parameter:
 class Group:
     hyperparameters: Mapping[str, Json]
     order: tuple[str, ...] = ()  # parameter names in the optimizer's order, if the checkpoint records it
+    is_model_order: bool = False  # `order` is only the model's, which the optimizer's may differ from
 
 
 @dataclass(frozen=True, slots=True)

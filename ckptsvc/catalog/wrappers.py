@@ -35,6 +35,27 @@ def without_adapter_name(name: str, adapter: str = "default") -> str:
     return name.replace(".lora_magnitude_vector.weight", ".lora_magnitude_vector")
 
 
+def is_peft_name(name: str) -> bool:
+    return _PEFT.search(name) is not None
+
+
+def with_adapter_names(parameters: Mapping[str, Parameter]) -> dict[str, str]:
+    """The live name for each name that PEFT saved without its adapter's name, which is taken to be "default"."""
+    names = {name: name for name in parameters}
+    trained = {name for name, parameter in parameters.items() if parameter.group is not None and is_peft_name(name)}
+    if any(map(_ADAPTER_NAME.search, trained)) or not any(".lora_" in name for name in trained):
+        return names
+    for name in trained:
+        module, _, leaf = name.rpartition(".")
+        if leaf.startswith("lora_"):
+            names[name] = f"{name}.default" + ".weight" * (leaf == "lora_magnitude_vector")
+        elif module.rpartition(".")[2].startswith("lora_"):
+            names[name] = f"{module}.default.{leaf}"
+        elif f"{module}.weight" in trained and not module.endswith(".base_layer"):
+            names[name] = f"{module}.modules_to_save.default.{leaf}"
+    return names
+
+
 def _without_ddp(name: str) -> str:
     return _DDP.sub("", unwrapped(name))
 

@@ -4,20 +4,22 @@ import json
 import time
 from argparse import Namespace
 
-from ..resharding import reshard
+from ..resharding import TARGETS, reshard
 from ..wording import byte_size, counted
 from . import arguments, terminal
 
 
 def register(commands: arguments.Commands) -> None:
-    about = "Write a checkpoint that DeepSpeed resumes at another world size or stage."
+    about = "Write a checkpoint that DeepSpeed or FSDP resumes, from any that has optimizer state."
     parser = commands.add("reshard", _reshard, about, "runs/a runs/a-on-6 --world-size 6 --stage 3")
-    arguments.add_source(parser, ("shard_dirs", "key"))
+    arguments.add_source(parser)
     parser.add_argument("output", metavar="OUT", help="a new run folder, or a bucket URL")
     add = parser.add_argument_group("the resuming run").add_argument
-    add("--world-size", type=int, required=True, metavar="N", help="its number of ranks")
+    add("--to", choices=TARGETS, default=TARGETS[0], help="the format that it loads (default: deepspeed)")
+    add("--world-size", type=int, metavar="N", help="its number of ranks; optional for dcp")
     add("--stage", type=int, choices=(1, 2, 3), help="its ZeRO stage (default: the config's)")
     add("--ds-config", metavar="FILE", help="its DeepSpeed config (default: the one that the source ran with)")
+    arguments.add_options(parser, "its model", ("assets_from", "strip_prefix", "rename"))
     about = "do not wait for the disk: unsafe if the power fails"
     parser.add_argument("--no-fsync", dest="fsync", action="store_false", help=about)
     parser.add_argument("--scheduler", metavar="ADDRESS", help="spread the work over this Dask cluster")
@@ -32,11 +34,13 @@ def _reshard(args: Namespace) -> None:
     if args.json:
         terminal.print_json(report)
     else:
-        what = f"stage {report.stage} for {counted(report.world_size, 'rank')}, {byte_size(report.size)}"
+        ranks = counted(report.world_size, "rank") if report.world_size and report.stage else "any number of ranks"
+        what = f"{f'stage {report.stage}' if report.stage else 'DCP'} for {ranks}, {byte_size(report.size)}"
         terminal.print_line(f"Took {report.source} ({report.chosen})")
         terminal.print_line(f"Wrote {what}, to {report.output} in {time.perf_counter() - began:.2f} s")
-        terminal.print_line("Resume with these settings in the DeepSpeed config:")
-        terminal.print_table([("", key, json.dumps(value)) for key, value in report.settings.items()])
+        if report.settings:
+            terminal.print_line("Resume with these settings in the DeepSpeed config:")
+            terminal.print_table([("", key, json.dumps(value)) for key, value in report.settings.items()])
         for note in report.notes:
             terminal.print_line(f"note: {note}")
     terminal.warn(report.warnings)

@@ -55,7 +55,7 @@ class UnusedTensor(NamedTuple):
 class PlanOptions(NamedTuple):
     """The run that will resume from a planned checkpoint."""
 
-    world_size: int
+    world_size: int | None = None
     stage: int | None = None
     config: dict[str, Json] | None = None  # its DeepSpeed config, if that differs from the source's
 
@@ -67,6 +67,8 @@ class ResumeRequest(NamedTuple):
     reader: Reader  # stays open until the files are written, so they may be planned on demand
     extras_of: Callable[[int], Extras]  # by rank of the source
     options: PlanOptions
+    is_renamed: bool = False  # whether the catalog's names differ from the saved ones
+    is_sharded: bool = True  # `Format.sharded` of the source
 
 
 class ExportRequest(NamedTuple):
@@ -80,7 +82,7 @@ class ExportRequest(NamedTuple):
 @dataclass(frozen=True)
 class CheckpointPlan:
     files: PlannedFiles
-    stage: int = 0
+    stage: int | None = None
     settings: dict[str, Json] = field(default_factory=dict)  # what the resuming run's config must have, by dotted key
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)

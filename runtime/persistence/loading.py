@@ -13,6 +13,8 @@ from ckptsvc.formats.native.names import MANIFEST
 from ckptsvc.formats.native.reader import read_part
 from ckptsvc.formats.run_files import LATEST, read_tag
 from ckptsvc.reading import ChecksumVerifier, UnreadBytes
+from ckptsvc.pytorch.values import like, torch_dtype
+from ckptsvc.reading.shared_checksums import SharedChecksums
 from ckptsvc.storage import Store
 from ckptsvc.wording import some
 
@@ -23,9 +25,8 @@ from ..lr_schedules import set_hyperparameters
 from ..sharding.shard import Shard
 from .coordinator import Coordinator
 from .matching import match_names, match_optimizer
-from .reading import SharedChecksums, TorchReader
+from .reading import TorchReader
 from .state import EXTRA_STATE, RunState, file_index, restore_rng, state_entries
-from .values import like, torch_dtype
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ckptsvc.catalog import Catalog, Parameter
+from ckptsvc.pytorch.values import like, restored_hyperparameters
 from ckptsvc.wording import some
 
 from ..errors import CheckpointError
@@ -15,10 +16,6 @@ from ..sharding.shard import Shard, shard_of
 from ..training.elementwise import is_known, sample_state
 from ..training.trainer import Trainer
 from .state import EXTRA_STATE, StateEntries
-from .values import like
-
-# These choose the optimizer's kernel or list its parameters, so they belong to the resuming run.
-_NOT_RESTORED = ("fused", "foreach", "capturable", "differentiable", "params", "param_names")
 
 
 @dataclass
@@ -122,8 +119,3 @@ def _hyperparameters(
             f"Group {number} joins saved groups that differ in {some(differing)}, which stay as configured."
         )
     return restored_hyperparameters({key: value for key, value in options[0].items() if key not in differing}, live)
-
-
-def restored_hyperparameters(saved: Mapping[str, Any], live: dict[str, Any]) -> dict[str, Any]:
-    """The saved hyperparameters to restore, converted to the types that the live group uses."""
-    return {key: like(value, live.get(key)) for key, value in saved.items() if key not in _NOT_RESTORED}

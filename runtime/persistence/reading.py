@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ckptsvc.catalog import Catalog, Tensor
+from ckptsvc.pytorch.values import torch_dtype
 from ckptsvc.reading import ChecksumVerifier, TensorReader, UnreadBytes
 from ckptsvc.reading.checksums import ChecksumRecorder
 from ckptsvc.storage import Reader, Store
@@ -13,7 +14,6 @@ from ckptsvc.storage import Reader, Store
 from ..memory import as_bytes
 from ..offload import FlatBuffer, MemoryBuffer
 from ..sharding.shard import Split
-from .values import torch_dtype
 
 _CHUNK = 1 << 18  # elements; small enough to stay in the CPU's cache for the checksum and the cast
 
@@ -51,29 +51,3 @@ class TorchReader:
 
     def _fill(self, tensor: Tensor, start: int, values: torch.Tensor) -> None:
         self._tensors.read_into(tensor, start, as_bytes(values).numpy().data, tensor.dtype)
-
-
-class SharedChecksums:
-    """Verifies the checksums of what all ranks read together.
-
-    Native checkpoints have one for each small block, which a rank verifies alone. DeepSpeed's have one CRC for a
-    partition, of which each rank reads a part. Then the ranks record the CRCs of their parts, and rank 0 combines them.
-    """
-
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog = catalog
-        in_blocks = all(checksums.is_blockwise for checksums in catalog.checksums.values())
-        self.verifier = (ChecksumVerifier if in_blocks else ChecksumRecorder)(catalog.checksums)
-
-    def report(self, reader: Reader) -> list[list[int]]:
-        self.verifier.finish(reader, UnreadBytes.SKIP)
-        numbers = {file: number for number, file in enumerate(self._catalog.files)}
-        pieces = self.verifier.pieces if isinstance(self.verifier, ChecksumRecorder) else []
-        return [[numbers[file], *rest] for file, *rest in pieces]
-
-    def verify(self, reports: list[list[list[int]]]) -> None:
-        verifier, files = ChecksumVerifier(self._catalog.checksums), self._catalog.files
-        for pieces in reports:
-            verifier.merge(((files[number], index, start, stop, crc) for number, index, start, stop, crc in pieces), 0)
-        with Store().reader() as reader:
-            verifier.finish(reader, UnreadBytes.READ_IF_CHEAP)

@@ -21,11 +21,6 @@ def stored_dtype(dtype: torch.dtype, name: str) -> DType:
     return _STORED[dtype]
 
 
-def torch_dtype(dtype: DType) -> torch.dtype:
-    found: torch.dtype = getattr(torch, dtype.full_name)
-    return found
-
-
 def is_storable(tensor: Tensor) -> bool:
     dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_meta)
     return dense and tensor.dtype in _STORED and type(tensor) in (Tensor, torch.nn.Parameter)
@@ -42,20 +37,3 @@ def plain(value: Any) -> Any:
     if isinstance(value, float):
         return value if math.isfinite(value) else str(value)
     return value if value is None or type(value) in (bool, int, str) else f"<{type(value).__name__}>"
-
-
-def like(saved: Any, live: Any) -> Any:
-    """`saved`, converted to the types of `live`. Where a value could not be saved, the live one is kept."""
-    if isinstance(saved, str) and not isinstance(live, str):
-        if saved in ("inf", "-inf", "nan"):
-            return like(float(saved), live)
-        return saved if live is None and not saved.startswith("<") else live
-    if isinstance(live, Tensor) and isinstance(saved, int | float):
-        return torch.full_like(live, saved)
-    if isinstance(live, list | tuple) and isinstance(saved, list | tuple) and len(saved) == len(live):
-        items = [like(*pair) for pair in zip(saved, live, strict=True)]
-        return tuple(items) if isinstance(live, tuple) else items
-    if isinstance(live, dict) and isinstance(saved, dict):
-        entries = {key: like(item, live[key]) if key in live else item for key, item in saved.items()}
-        return Counter(entries) if isinstance(live, Counter) else entries
-    return saved

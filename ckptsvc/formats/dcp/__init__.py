@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from ...catalog import Catalog
 from ...storage import Listing, Store
-from ..base import Format, ReadOptions
+from ..base import CheckpointPlan, ExportRequest, Format, ReadOptions, ResumeRequest
 from .folders import METADATA, is_optimizer_folder, step_folders
 
 
@@ -21,6 +21,13 @@ class Dcp(Format):
         from .reader import read_catalog
 
         return read_catalog(store, paths, options.key)
+
+    def plan(self, catalog: Catalog, request: ExportRequest | ResumeRequest) -> CheckpointPlan:
+        from .writing import plan_checkpoint
+
+        if not isinstance(request, ResumeRequest):
+            return super().plan(catalog, request)
+        return plan_checkpoint(catalog, request)
 
     def folders(self, store: Store, path: str) -> list[str]:
         return step_folders(store, path)

@@ -12,6 +12,11 @@ _MODEL, _OPTIMIZER = "pytorch_model_fsdp_", "optimizer_"
 _EITHER = re.compile(rf"({_MODEL}|{_OPTIMIZER})(?P<number>[0-9]{{1,9}})")
 
 
+def accelerate_folders(number: int) -> tuple[str, str]:
+    """The names of a model's folder and of its optimizer's."""
+    return f"{_MODEL}{number}", f"{_OPTIMIZER}{number}"
+
+
 def is_optimizer_folder(name: str, parent: Listing) -> bool:
     return name.startswith(_OPTIMIZER) and _MODEL + name.removeprefix(_OPTIMIZER) in parent.folders
 

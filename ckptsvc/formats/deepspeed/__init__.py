@@ -54,4 +54,4 @@ class DeepSpeed(Format):
 
         if not isinstance(request, ResumeRequest):
             return super().plan(catalog, request)
-        return plan_checkpoint(request.store, request.reader, catalog, request.extras_of, request.options)
+        return plan_checkpoint(catalog, request)

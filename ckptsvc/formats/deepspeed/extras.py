@@ -33,9 +33,7 @@ def read_extras(store: Store, catalog: Catalog, rank: int) -> Extras:
         opener = TorchFiles(reader)
         model = opener.open(_of_rank(models, rank))
         rebuilder = _Rebuilder(model)
-        client = {
-            key: value for key, value in model.root.items() if not (type(key) is str and _OWN_KEYS.fullmatch(key))
-        }
+        client = {key: value for key, value in model.root.items() if is_client_state(key)}
         states = lookup(model.root, "module") or {}
         own = {name for name, p in catalog.parameters.items() if p.kind == "buffer"} if model.file.rank else set()
         own |= {
@@ -52,6 +50,10 @@ def read_extras(store: Store, catalog: Catalog, rank: int) -> Extras:
         )
         model.record_checksums()
     return extras
+
+
+def is_client_state(key: object) -> bool:
+    return not (type(key) is str and _OWN_KEYS.fullmatch(key))
 
 
 def _of_rank(files: list[File], rank: int) -> File:

@@ -48,6 +48,7 @@ def attach(
             pass
         case _:
             raise damaged(file, "does not describe an optimizer as ckptsvc does")
+    orders: list[list[str]] = [[] for _ in groups]
     for name, entry in entries.items():
         match entry:
             case {"group": int(group), "states": list(names), "scalars": dict(scalars)} if 0 <= group < len(
@@ -62,7 +63,9 @@ def attach(
         parameters[name] = replace(
             parameters[name], kind="trainable", states=tensors, scalars=plain(scalars), group=int(group)
         )
-    return [Group(plain(group["hyperparameters"])) for group in groups]
+        orders[group].append(name)
+    pairs = zip(groups, orders, strict=True)
+    return [Group(plain(group["hyperparameters"]), tuple(order), is_model_order=True) for group, order in pairs]
 
 
 def _common_step(parameters: Mapping[str, Parameter]) -> int | None:

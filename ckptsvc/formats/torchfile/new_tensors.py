@@ -34,6 +34,7 @@ class NewStorage:
     length: int
     runs: Sequence[Run] = ()
     literal: bytes | None = None  # its bytes, used instead of `runs`
+    name: str | None = None  # what a report of overflows calls it, instead of its file's name
 
     def persistent_id(self, key: str) -> tuple[Any, ...]:
         if self.dtype in _CLASSES:

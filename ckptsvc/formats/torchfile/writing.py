@@ -15,6 +15,8 @@ from .new_tensors import NewStorage
 from .pickling import dumps
 from .values import Storage
 
+CopyStorage = Callable[[Storage], NewStorage]
+
 _ALIGNMENT = 64
 _LOCAL = struct.Struct("<4sHHHHHLLLHH")
 _CENTRAL = struct.Struct("<4sHHHHHHLLLHHHHHLL")
@@ -69,22 +71,35 @@ def _zip64_field(*values: int) -> bytes:
     return struct.pack(f"<HH{len(wide)}Q", 1, 8 * len(wide), *wide) if wide else b""
 
 
-class _ZipRecords:
-    """The members' headers and the central directory, which hold the members' CRCs."""
+class _Archive:
+    """One zip. Its offsets count from `base`, which is where it begins in the file."""
 
-    def __init__(self, members: Sequence[_Member], in_head: int) -> None:
-        """The first `in_head` members are in the planned file's head, with their headers."""
-        self._members = members
-        self._in_head = in_head
-        self.starts: Sequence[int] = array("q", (member.start for member in members[in_head:]))
-        self.stops: Sequence[int] = array("q", (member.stop for member in members[in_head:]))
-        self.file_size = members[-1].stop + len(self._directory())
+    def __init__(self, base: int, folder: str, small: Mapping[str, bytes]) -> None:
+        self.base = base
+        self._folder = folder
+        self._members: list[_Member] = []
+        self._small_count = len(small)
+        self.head = b"".join(
+            self.add(name, len(data), crc32(data)).local_header() + data for name, data in small.items()
+        )
 
-    def render(self, crcs: Mapping[int, int]) -> Iterator[tuple[int, bytes]]:
-        for index, member in enumerate(self._members[self._in_head :]):
-            member.crc = crcs.get(index, 0)
-            yield member.header_offset, member.local_header()
-        yield self._members[-1].stop, self._directory()
+    def add(self, name: str, size: int, crc: int = 0) -> _Member:
+        offset = self._members[-1].stop if self._members else 0
+        self._members.append(_Member(f"{self._folder}/{name}".encode(), offset, size, crc))
+        return self._members[-1]
+
+    @property
+    def size(self) -> int:
+        return self._members[-1].stop + len(self._directory())
+
+    def render(self, crcs: Iterator[int]) -> Iterator[tuple[int, bytes]]:
+        """Takes one CRC for each storage."""
+        if self.base:  # the first archive's head is the planned file's
+            yield self.base, self.head
+        for member in self._members[self._small_count :]:
+            member.crc = next(crcs)
+            yield self.base + member.header_offset, member.local_header()
+        yield self.base + self._members[-1].stop, self._directory()
 
     def _directory(self) -> bytes:
         entries = b"".join(member.central_header() for member in self._members)
@@ -96,28 +111,66 @@ class _ZipRecords:
         return entries + end64 + locator + struct.pack("<4sHHHHLLH", b"PK\x05\x06", 0, 0, *narrow, 0)
 
 
-def plan_torch_file(name: str, root: Any, copy_storage: Callable[[Storage], NewStorage]) -> PlannedFile:
-    """What `torch.save(root, name)` would write. `copy_storage` handles the parts of `root` read from another file."""
-    keys: dict[NewStorage, str] = {}
+@dataclass
+class _ZipRecords:
+    """The members' headers and the central directories, which hold the members' CRCs."""
 
-    def persistent_id(value: Any) -> tuple[Any, ...] | None:
-        storage = copy_storage(value) if type(value) is Storage else value
-        return storage.persistent_id(keys.setdefault(storage, str(len(keys)))) if type(storage) is NewStorage else None
+    archives: list[_Archive]
+    starts: Sequence[int]
+    stops: Sequence[int]
+    file_size: int
 
-    folder = name.rpartition("/")[2].removesuffix(".pt")
-    members: list[_Member] = []
-    head = bytearray()
-    small = {"data.pkl": dumps(root, persistent_id), "byteorder": b"little", "version": b"3\n"}
-    small |= {f"data/{keys.pop(storage)}": storage.literal for storage in list(keys) if storage.literal is not None}
-    for member, data in small.items():
-        members.append(_Member(f"{folder}/{member}".encode(), len(head), len(data), crc32(data)))
-        head += members[-1].local_header() + data
-    outputs, offsets = [], array("q")
-    for storage, key in keys.items():
-        dtype = storage.dtype
-        members.append(_Member(f"{folder}/data/{key}".encode(), members[-1].stop, storage.length * dtype.size))
-        for position, source, start, stop in storage.runs:
-            if start < stop:
-                outputs.append(Output(Entry(name, dtype, (stop - start,)), source, start))
-                offsets.append(members[-1].start + position * dtype.size)
-    return PlannedFile(name, bytes(head), outputs, offsets, _ZipRecords(members, len(small)))
+    def render(self, crcs: Mapping[int, int]) -> Iterator[tuple[int, bytes]]:
+        in_order = (crcs.get(index, 0) for index in range(len(self.starts)))
+        for archive in self.archives:
+            yield from archive.render(in_order)
+
+
+class Archives:
+    """Plans a file that holds one or more `torch.save` archives, one after another."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._archives: list[_Archive] = []
+        self._outputs: list[Output] = []
+        self._offsets, self._starts, self._stops = array("q"), array("q"), array("q")
+        self.size = 0
+
+    def add(self, folder: str, root: Any, copy_storage: CopyStorage | None = None) -> tuple[int, int]:
+        """Returns the archive's offset and size. `copy_storage` handles the parts of `root` read from another file."""
+        keys: dict[NewStorage, str] = {}
+
+        def persistent_id(value: Any) -> tuple[Any, ...] | None:
+            storage = copy_storage(value) if copy_storage and type(value) is Storage else value
+            if type(storage) is not NewStorage:
+                return None
+            return storage.persistent_id(keys.setdefault(storage, str(len(keys))))
+
+        small = {"data.pkl": dumps(root, persistent_id), "byteorder": b"little", "version": b"3\n"}
+        small |= {f"data/{keys.pop(storage)}": storage.literal for storage in list(keys) if storage.literal is not None}
+        archive = _Archive(self.size + -self.size % _ALIGNMENT, folder, small)
+        for storage, key in keys.items():
+            dtype = storage.dtype
+            member = archive.add(f"data/{key}", storage.length * dtype.size)
+            self._starts.append(archive.base + member.start)
+            self._stops.append(archive.base + member.stop)
+            for position, source, start, stop in storage.runs:
+                if start < stop:
+                    self._outputs.append(
+                        Output(Entry(storage.name or self._name, dtype, (stop - start,)), source, start)
+                    )
+                    self._offsets.append(self._starts[-1] + position * dtype.size)
+        self._archives.append(archive)
+        self.size = archive.base + archive.size
+        return archive.base, self.size - archive.base
+
+    def plan(self) -> PlannedFile:
+        records = _ZipRecords(self._archives, self._starts, self._stops, self.size)
+        return PlannedFile(self._name, self._archives[0].head, self._outputs, self._offsets, records)
+
+
+def plan_torch_file(name: str, root: Any, copy_storage: CopyStorage | None = None) -> PlannedFile:
+    """What `torch.save(root, name)` would write."""
+    archives = Archives(name)
+    archives.add(name.rpartition("/")[2].removesuffix(".pt"), root, copy_storage)
+    return archives.plan()

@@ -1,4 +1,4 @@
-"""Planning a checkpoint that DeepSpeed resumes, from any data-parallel catalog.
+"""Planning a checkpoint that DeepSpeed resumes, from any catalog.
 
 target            the resuming run's settings
 buffers           its flat buffers, and each rank's partition of them
@@ -6,38 +6,42 @@ frozen            the parameters that are not in the optimizer
 passthrough       state that is not in the catalog: the scheduler, the loss scale and the client state
 model_files       the contents of *_model_states.pt
 optimizer_files   the contents of *_optim_states.pt
-trainer_files     the files beside the step folder
 """
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from ....catalog import Catalog
 from ....planned import PlannedFile, PlannedFiles
-from ....storage import Reader, Store
-from ...base import CheckpointPlan, Extras, PlanOptions
+from ....wording import some
+from ...base import CheckpointPlan, ResumeRequest
+from ...param_groups import trained_by_group
 from ...run_files import LATEST
 from ...torchfile.writing import plan_torch_file
+from ...trainer_files import SCHEDULER, TrainerFiles
 from .buffers import plan_groups
+from .frozen import with_buffers_marked
 from .model_files import ModelFiles
 from .optimizer_files import OptimizerFiles
-from .passthrough import Passthrough
+from .passthrough import ZERO_FORMATS, Passthrough
 from .target import plan_target
-from .trainer_files import plan_trainer_files
 
 
-def plan_checkpoint(
-    store: Store, reader: Reader, catalog: Catalog, extras_of: Callable[[int], Extras], options: PlanOptions
-) -> CheckpointPlan:
-    target = plan_target(catalog, options.world_size, options.stage, options.config)
-    tag, notes, warnings = os.path.basename(catalog.path), _notes(catalog), target.warnings
-    passthrough = Passthrough(reader, catalog, extras_of)
+def plan_checkpoint(catalog: Catalog, request: ResumeRequest) -> CheckpointPlan:
+    target = plan_target(catalog, *request.options)
+    beside = TrainerFiles(request.store, catalog.path, request.is_sharded)
+    passthrough = Passthrough(catalog, request, beside.find(SCHEDULER))
+    tag, notes, warnings = _tag(catalog, beside), _notes(catalog, passthrough), target.warnings
+    warnings += _order_warnings(catalog)
+    if target.stage == 3 and catalog.format not in ZERO_FORMATS:
+        catalog = with_buffers_marked(catalog, warnings)
     groups = plan_groups(catalog, target, warnings)
     optimizers = OptimizerFiles(catalog, target, passthrough, groups, warnings)
     models = ModelFiles(catalog, target, passthrough, groups, warnings)
-    small_files = [*plan_trainer_files(store, catalog.path, target, notes), PlannedFile(LATEST, tag.encode())]
+    micro_batch = target.settings.get("train_micro_batch_size_per_gpu")
+    small_files = [*beside.plan(target.world_size, micro_batch, notes), PlannedFile(LATEST, tag.encode())]
     model_names = [f"{tag}/{models.name(rank)}" for rank in range(models.count)]
     optimizer_names = [f"{tag}/{optimizers.name(rank)}" for rank in range(target.world_size)]
 
@@ -66,8 +70,35 @@ def plan_checkpoint(
     return CheckpointPlan(planned, target.stage, target.settings, notes, warnings)
 
 
-def _notes(catalog: Catalog) -> list[str]:
+def _tag(catalog: Catalog, beside: TrainerFiles) -> str:
+    if catalog.format in ZERO_FORMATS:
+        return os.path.basename(catalog.path)
+    if beside.is_one_save and not beside.is_trainers:
+        return "pytorch_model"  # where Accelerate's load_state looks
+    return f"global_step{catalog.training.step or 0}"
+
+
+def _order_warnings(catalog: Catalog) -> list[str]:
+    members = [[parameter.name for parameter in group] for group in trained_by_group(catalog)]
+    groups = zip(catalog.groups, members, strict=True)
+    is_known = all(len(names) < 2 or (group.order and not group.is_model_order) for group, names in groups)
+    if is_known or (catalog.format in ZERO_FORMATS and not catalog.training.model_parallel):
+        return []
+    listed = "; ".join(f"group {number} has {some(names, 3)}" for number, names in enumerate(members) if names)
+    return [
+        "The checkpoint does not record the order of its optimizer's parameters, and DeepSpeed loads them by position. "
+        f"The output is right only if the script lists each group in the model's order: {listed}."
+    ]
+
+
+def _notes(catalog: Catalog, passthrough: Passthrough) -> list[str]:
     notes = ["The script must build its optimizer's groups as before, in the same order: DeepSpeed loads by position."]
+    if catalog.training.model_parallel:
+        notes.append("The output is for data parallelism alone: each rank builds the whole model, with these names.")
+    if catalog.format not in ZERO_FORMATS and passthrough.first.entries.get("lr_scheduler") is None:
+        notes.append(
+            "No scheduler state is written. If the engine has a scheduler, pass load_lr_scheduler_states=False."
+        )
     if catalog.format == "native":
         notes.append("DeepSpeed restores neither random states nor the position of the data loader.")
     elif catalog.training.stage == 0:

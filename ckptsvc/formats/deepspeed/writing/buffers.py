@@ -13,6 +13,7 @@ from itertools import groupby, pairwise
 from ....catalog import WEIGHT, Catalog, DType, Json, Parameter, partition_numel
 from ....errors import ExportRefused
 from ....wording import some
+from ...param_groups import trained_by_group
 from ...torchfile.new_tensors import NewStorage, Run
 from ..zero.partitions import (
     MOMENTUM,
@@ -85,13 +86,7 @@ class PlannedGroup:
 
 
 def plan_groups(catalog: Catalog, target: Target, warnings: list[str]) -> list[PlannedGroup]:
-    trained = _trained_by_group(catalog)
-    if not any(trained):
-        raise ExportRefused(
-            f"{catalog.path} holds no optimizer state to resume from. Convert it, and start a new run from "
-            "its weights.",
-            "optimizer_unavailable",
-        )
+    trained = [[p for p in members if p.weight.numel] for members in trained_by_group(catalog)]  # as DeepSpeed does
     # DeepSpeed drops the groups that are empty, though stage 3 keeps one whose parameters are all frozen.
     keeps_empty = target.stage == catalog.training.stage == 3 and catalog.format == "deepspeed"
     planned = []
@@ -101,18 +96,6 @@ def plan_groups(catalog: Catalog, target: Target, warnings: list[str]) -> list[P
             uses_muon = bool(group.hyperparameters.get("use_muon"))
             planned.append(PlannedGroup(dict(group.hyperparameters), _plan_buffers(parts, uses_muon, target, warnings)))
     return planned
-
-
-def _trained_by_group(catalog: Catalog) -> list[list[Parameter]]:
-    """In the order in which the source's optimizer held them. DeepSpeed leaves empty parameters out."""
-    members: list[list[Parameter]] = [[] for _ in catalog.groups]
-    for parameter in catalog.stored:
-        if parameter.group is not None and parameter.weight.numel:
-            members[parameter.group].append(parameter)
-    for group, parameters in zip(catalog.groups, members, strict=True):
-        places = {name: place for place, name in enumerate(group.order)}
-        parameters.sort(key=lambda parameter: places.get(parameter.name, len(places)))
-    return members
 
 
 def _split_by_dtype(

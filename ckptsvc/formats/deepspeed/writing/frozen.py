@@ -7,7 +7,9 @@ dict's names inside torch's `checkpoint_wrapper`, and in a model whose `state_di
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Iterable
+from dataclasses import replace
 
 from ....catalog import Catalog, Parameter
 from ....catalog.wrappers import NameIndex, unwrapped
@@ -17,6 +19,23 @@ from ..renames import apply_prefix_rules, find_prefix_rules
 from .passthrough import Passthrough, RankState, as_dict
 
 _CHECKPOINT_WRAPPER = "_checkpoint_wrapped_module"
+_PARAMETER = re.compile(r"(^|\.)(in_proj_)?(weight|bias)$|_proj$")
+_BUFFER = re.compile(r"(running_(mean|var)|num_batches_tracked|inv_freq|position_ids)$")
+
+
+def with_buffers_marked(catalog: Catalog, warnings: list[str]) -> Catalog:
+    """Stage 3 loads buffers and frozen parameters from different places, and most formats do not tell them apart.
+
+    A wrong guess cannot load silently: DeepSpeed fails on the tensor's shape.
+    """
+    unknown = (p for p in catalog.stored if p.kind == "unknown" and p.group is None)
+    buffers = {p.name: replace(p, kind="buffer") for p in unknown if not _PARAMETER.search(p.name)}
+    if unusual := [name for name in buffers if not _BUFFER.search(name)]:
+        warnings.append(
+            f"The checkpoint does not say whether {some(unusual, 4)} are buffers or frozen parameters. They are "
+            f"written as buffers. If DeepSpeed reports a size mismatch for them, use {option('stage', 2)}."
+        )
+    return replace(catalog, parameters={name: buffers.get(p.name, p) for name, p in catalog.parameters.items()})
 
 
 def plan_frozen(

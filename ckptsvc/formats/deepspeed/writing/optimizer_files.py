@@ -7,8 +7,7 @@ from itertools import count
 from typing import Any
 
 from ....catalog import WEIGHT, Catalog, Json
-from ....errors import ExportRefused
-from ....wording import option, some
+from ...param_groups import hyperparameters
 from ...torchfile import Name, Opaque
 from ...torchfile.fields import lookup
 from ...torchfile.new_tensors import scalar
@@ -87,25 +86,10 @@ class OptimizerFiles:
 
     def _hyperparameters(self, saved: dict[str, Json]) -> dict[str, Any]:
         """Loading replaces all of a group's hyperparameters, so every one that the optimizer reads must be here."""
-        if "lr" not in saved:
-            saved = self._configured_hyperparameters() | saved
-        group = {key: _from_json(value) for key, value in saved.items()}
+        group = hyperparameters(self._path, saved, self._target.config, self._warnings)
         if self._target.uses_own_adam and "betas" in group:
             group.setdefault("bias_correction", True)
         return group
-
-    def _configured_hyperparameters(self) -> dict[str, Json]:
-        params = lookup(self._target.config, "optimizer", "params")
-        needed = ("lr", "betas", "eps", "weight_decay")
-        if type(params) is not dict or any(params.get(key, "auto") == "auto" for key in needed):
-            raise ExportRefused(
-                f"{self._path} holds no hyperparameters, as with elastic_checkpoint, and DeepSpeed needs them. "
-                f"Give a config whose optimizer.params has {some(needed)}, as {option('ds_config')}.",
-                "optimizer_unavailable",
-                option="ds_config",
-            )
-        self._warnings.append("The checkpoint holds no hyperparameters, so every group gets those of the config.")
-        return {key: value for key, value in params.items() if key not in ("torch_adam", "adam_w_mode")}
 
 
 def _scalars(buffer: Buffer, group: PlannedGroup) -> dict[str, Any]:
@@ -125,15 +109,6 @@ def _slices(buffer: Buffer, rank: int) -> Opaque:
             for p, at, start, stop in buffer.ranges(rank)
         }
     )
-
-
-def _from_json(value: Json) -> Any:
-    """Undo the catalog's conversion of a value to JSON."""
-    if type(value) is list:
-        return tuple(value)
-    if type(value) is str and value.startswith("torch.") and value[6:].isidentifier():
-        return Name("torch", value[6:])
-    return float(value) if value in ("inf", "-inf", "nan") else value
 
 
 def _loss_scaler(target: Target, saved: dict[str, Any]) -> Opaque:

@@ -5,7 +5,7 @@ From a DeepSpeed source it is copied as it was pickled, without being run. From 
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,13 +13,17 @@ from ....catalog import Catalog, Tensor
 from ....catalog.wrappers import absent_bases
 from ....errors import ExportRefused
 from ....reading import ChecksumVerifier, TensorReader, UnreadBytes
-from ....storage import Reader
-from ...base import Extras
+from ....storage import File
+from ...base import ResumeRequest
 from ...torchfile import Opaque, StoredTensor, TorchFile, TorchFiles
 from ...torchfile.fields import lookup
 from ...torchfile.new_tensors import NewStorage, copy_of, storage_of
 from ...torchfile.values import Storage
+from ..extras import is_client_state
 
+ZERO_FORMATS = ("deepspeed", "native")
+_MODEL_FILE = re.compile(r"mp_rank_00_model_states\.pt$")
+_KEPT = ("lr_scheduler", "data_sampler", "random_ltd", "ds_version")
 _DEFAULT_VERSION = "0.20.3"  # written as ds_version if the source has none
 
 
@@ -47,12 +51,17 @@ class RankState:
 
 
 class Passthrough:
-    def __init__(self, reader: Reader, catalog: Catalog, extras_of: Callable[[int], Extras]) -> None:
-        self._reader = reader
+    def __init__(self, catalog: Catalog, request: ResumeRequest, scheduler_file: File | None) -> None:
+        """`scheduler_file` is the Trainer's. DeepSpeed looks for its contents in the model file."""
+        self._reader = request.reader
         self._catalog = catalog
-        self._extras_of = extras_of
-        self._torch_files = TorchFiles(reader, verbatim=True)
-        models = [file for file in catalog.files if file.name.endswith("_model_states.pt")]
+        self._extras_of = request.extras_of
+        self._scheduler_file = None if catalog.format in ZERO_FORMATS else scheduler_file
+        self._torch_files = TorchFiles(request.reader, verbatim=True)
+        is_split = bool(catalog.training.model_parallel) or any(f.name.startswith("layer_") for f in catalog.files)
+        # Otherwise what the source says about its state dict describes one part of the model, or other names.
+        self._same_model = not (is_split or request.is_renamed)
+        models = [file for file in catalog.files if _MODEL_FILE.search(file.name)]
         self._models = list({file.rank: file for file in models}.values())
         self.first = self._read(0)
         version = self.first.entries.get("ds_version")
@@ -100,10 +109,17 @@ class Passthrough:
         if self._models:
             source = self._torch_files.open(self._models[rank])
             entries = as_dict(source.root)
+            if not self._same_model:
+                entries = {key: item for key, item in entries.items() if key in _KEPT or is_client_state(key)}
             module = entries.get("module")
             return RankState(entries, as_dict(module), module.state if type(module) is Opaque else None, source)
+        if self._scheduler_file is not None:
+            source = self._torch_files.open(self._scheduler_file)
+            return RankState({"lr_scheduler": source.root}, {}, None, source)
         extras = self._extras_of(rank)
         entries = {**_with_new_tensors(extras.client_state), "lr_scheduler": _with_new_tensors(extras.scheduler)}
+        if not self._same_model:
+            return RankState(entries, {})
         return RankState(entries, _with_new_tensors(extras.module), live_names=extras.live_names)
 
 

@@ -7,11 +7,10 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from .... import limits
 from ....catalog import Catalog, DType, Json, Training
 from ....errors import ExportRefused, UsageError
 from ....offload import offload_device
-from ....wording import option, some
+from ....wording import option
 from ...torchfile.fields import lookup
 from ..batch_size import configured_batch, global_batch_size, nearest_batch
 
@@ -91,12 +90,10 @@ class Target:
         return config
 
 
-def plan_target(catalog: Catalog, world_size: int, stage: int | None, given: dict[str, Any] | None) -> Target:
+def plan_target(catalog: Catalog, world_size: int | None, stage: int | None, given: dict[str, Any] | None) -> Target:
     """Without a `given` config, the source's config is used."""
-    if type(world_size) is not int or not 1 <= world_size <= limits.RANKS:
-        message = f"{option('world_size')} takes a number of ranks from 1 to {limits.RANKS:,}, not {world_size!r}."
-        raise UsageError(message, option="world_size")
-    _require_data_parallel(catalog)
+    assert world_size is not None
+    _require_no_expert_layers(catalog)
     training = catalog.training
     config = dict(training.config) if given is None else given
     if given is not None:
@@ -120,30 +117,27 @@ def plan_target(catalog: Catalog, world_size: int, stage: int | None, given: dic
         )
     if given is None and _count(config, _ZERO, "mics_shard_size"):
         settings[f"{_ZERO}.mics_shard_size"] = -1
+    if given is None and (_count(config, "tensor_parallel", "autotp_size") or 1) > 1:
+        settings["tensor_parallel.autotp_size"] = 0
     if given is None and lookup(config, "checkpoint", "load_universal"):
         settings["checkpoint.load_universal"] = False
     settings |= {f"{precision}.enabled": precision == target.precision for precision in ("bf16", "fp16")}
-    if training.precision not in (None, target.precision):
+    if training.precision not in (None, target.precision) and (training.config or training.precision != "fp32"):
         target.warnings.append(f"The run trained in {training.precision}, and the config asks for {target.precision}.")
     _plan_batch(target, training, given)
     return target
 
 
-def _require_data_parallel(catalog: Catalog) -> None:
-    kinds = [f"{kind} parallelism" for kind in catalog.training.model_parallel]
-    if any("deepspeed_moe." in name or name.endswith(".experts.w1") for name in catalog.parameters) and not kinds:
-        kinds = ["DeepSpeed's expert layers"]
-    if any(file.name.startswith("layer_") for file in catalog.files) and not kinds:
-        kinds = ["a pipeline module"]
-    if kinds or catalog.format not in ("deepspeed", "native"):
-        what = f"was saved with {some(kinds)}" if kinds else f"is in the format {catalog.format!r}"
-        hint = f"To get its state by parameter name, convert it with {option('optimizer', True)}."
+def _require_no_expert_layers(catalog: Catalog) -> None:
+    if catalog.format == "deepspeed" and (
+        "expert" in catalog.training.model_parallel
+        or any("deepspeed_moe." in name or name.endswith(".experts.w1") for name in catalog.parameters)
+    ):
         raise ExportRefused(
-            f"{catalog.path} {what}, and reshard takes data-parallel checkpoints of DeepSpeed or of this runtime. "
-            + ("Give the one that it was exported from." if catalog.format == "safetensors" else hint),
+            f"{catalog.path} was saved with expert layers of DeepSpeed's, which it loads from files that reshard does "
+            f"not write. To move its state by parameter name, use {option('to', 'dcp')}.",
             "not_data_parallel",
         )
-    catalog.require_optimizer_names()
 
 
 def _require_supported(given: dict[str, Any]) -> None:
@@ -168,6 +162,9 @@ def _stage(training: Training, stage: int | None, given: dict[str, Any] | None) 
     if given is not None and stage is None and lookup(given, _ZERO, "stage") is None:
         raise _bad_config(f"has no {_ZERO}.stage, so DeepSpeed would run without ZeRO. Add it.")
     chosen = next((choice for choice in (stage, configured, training.stage) if choice is not None), None)
+    if chosen is None:
+        message = f"The checkpoint has no ZeRO stage of its own. Give {option('stage')}, or {option('ds_config')}."
+        raise UsageError(message, option="stage")
     if type(chosen) is not int or chosen not in (1, 2, 3):
         message = f"reshard writes ZeRO stages 1, 2 and 3, not stage {chosen!r}. Choose one with {option('stage')}."
         raise UsageError(message, option="stage")
@@ -182,6 +179,10 @@ def _precision(training: Training, given: dict[str, Any] | None) -> str:
     chosen = set()
     for block, precision in (("bf16", "bf16"), ("bfloat16", "bf16"), ("fp16", "fp16")):
         automatic = lookup(given, block, "enabled") == "auto"
+        if automatic and before == "fp32" and not training.config:  # FSDP saves fp32 weights in mixed precision too
+            raise _bad_config(
+                f'has "auto" for {block}.enabled, which the checkpoint does not record. Set true or false.'
+            )
         if precision == before if automatic else _flag(given, block, "enabled"):
             chosen.add(precision)
     if len(chosen) > 1:
