@@ -10,6 +10,7 @@ from ..storage import File, Reader, Store, damaged
 
 LATEST = "latest"
 LATEST_ITERATION = "latest_checkpointed_iteration.txt"  # Megatron's and verl's: a step number, or `release`
+TRAINER_STATE = "trainer_state.json"
 _LONGEST_TAG = 4096
 
 
@@ -23,7 +24,7 @@ def read_tag(store: Store, path: str) -> str:
 
 def read_trainer_state(store: Store, folder: str) -> dict[str, Any]:
     """Empty if the file is absent or unreadable. The Trainer writes it last, and the weights do not depend on it."""
-    path = os.path.join(folder, "trainer_state.json")
+    path = os.path.join(folder, TRAINER_STATE)
     if not (store.is_folder(folder) and store.exists(path)):
         return {}
     try:

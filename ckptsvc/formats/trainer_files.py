@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Sequence
+from typing import Any
 
 from ..documents import parse_object, render
 from ..planned import PlannedFile
 from ..storage import File, Listing, Store
 from ..wording import some
 from .asset_names import is_asset_name
-from .run_files import LATEST
+from .run_files import LATEST, TRAINER_STATE
+from .torchfile import TorchFiles
+from .torchfile.fields import expect
+from .torchfile.writing import plan_torch_file
 
-SCHEDULER = "scheduler.pt"
-_TRAINER_STATE = "trainer_state.json"
+_SCHEDULER = "scheduler.pt"
+_FOR_EACH_GROUP = ("base_lrs", "_last_lr", "lr_lambdas", "min_lrs")
 # The Hugging Face Trainer's, and Accelerate's. Each rank has its own.
 _RANDOM_STATE = re.compile(r"rng_state(_(?P<rank>[0-9]+))?\.pth|random_states_(?P<accelerate>[0-9]+)\.pkl")
 _NOT_NEEDED = re.compile(rf"{LATEST}(_universal)?|zero_to_\w+\.py|\..*")
@@ -32,12 +37,24 @@ class TrainerFiles:
         listing = own if own and (_is_one_save(own) or not is_sharded) else parent
         self._listing = listing or Listing(step, (), ())
         self.is_one_save = _is_one_save(self._listing)  # of the Hugging Face Trainer, or of Accelerate's save_state
-        self.is_trainers = _TRAINER_STATE in self._listing.files
+        self.is_trainers = TRAINER_STATE in self._listing.files
 
-    def find(self, name: str) -> File | None:
+    def _find(self, name: str) -> File | None:
         return self._store.file(self._listing.child(name)) if name in self._listing.files else None
 
-    def plan(self, world_size: int | None, micro_batch: int | None, notes: list[str]) -> list[PlannedFile]:
+    def scheduler(self, groups: Sequence[int]) -> dict[str, Any] | None:
+        """The state of the Trainer's scheduler, for an optimizer whose groups continue these saved ones."""
+        if (file := self._find(_SCHEDULER)) is None:
+            return None
+        with self._store.reader() as reader:
+            state = expect(TorchFiles(reader, verbatim=True).open(file).root, dict, file, "a scheduler's state")
+        lists = {key: state[key] for key in _FOR_EACH_GROUP if type(state.get(key)) is list and state[key]}
+        return state | {key: [saved[min(at, len(saved) - 1)] for at in groups] for key, saved in lists.items()}
+
+    def plan(
+        self, world_size: int | None, micro_batch: int | None, scheduler: dict[str, Any] | None, notes: list[str]
+    ) -> list[PlannedFile]:
+        """A `scheduler` state replaces the saved one."""
         store, listing = self._store, self._listing
         if self.is_one_save:
             left_out = (_NOT_NEEDED, _REWRITTEN, _RANDOM_STATE)
@@ -48,11 +65,13 @@ class TrainerFiles:
         else:
             names = list(filter(is_asset_name, listing.files))
         files = {name: PlannedFile.copy(name, store.file(listing.child(name))) for name in names}
-        if micro_batch and (file := self.find(_TRAINER_STATE)):
+        if scheduler is not None:
+            files[_SCHEDULER] = plan_torch_file(_SCHEDULER, scheduler)
+        if micro_batch and (file := self._find(TRAINER_STATE)):
             with store.reader() as reader:
                 state = parse_object(reader.read_document(file), file)
             if state.get("train_batch_size") not in (None, micro_batch):  # the Trainer may prefer it to its arguments
-                files[_TRAINER_STATE] = PlannedFile(_TRAINER_STATE, render(state | {"train_batch_size": micro_batch}))
+                files[TRAINER_STATE] = PlannedFile(TRAINER_STATE, render(state | {"train_batch_size": micro_batch}))
         return [*files.values(), *self._random_states(world_size, notes)]
 
     def _random_states(self, world_size: int | None, notes: list[str]) -> list[PlannedFile]:
@@ -72,4 +91,4 @@ class TrainerFiles:
 
 
 def _is_one_save(listing: Listing) -> bool:
-    return _TRAINER_STATE in listing.files or any(map(_RANDOM_STATE.fullmatch, listing.files))
+    return TRAINER_STATE in listing.files or any(map(_RANDOM_STATE.fullmatch, listing.files))

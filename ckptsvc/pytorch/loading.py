@@ -39,9 +39,7 @@ def load_into(
     tensors = live_tensors(model)
     match = _match(store, catalog, model, tensors)
     match.require_fit(strict)
-    states = None if optimizer is None else OptimizerMatch(optimizer, match, tensors)
-    if states and strict:
-        states.require_all_used()
+    states = None if optimizer is None else OptimizerMatch(optimizer, match, tensors, strict)
     computed: dict[str, torch.Tensor] = {}
 
     def read(reader: TensorReader) -> dict[str, Any] | None:
@@ -69,8 +67,7 @@ def load_into(
 def load_optimizer(store: Store, catalog: Catalog, model: nn.Module, optimizer: Optimizer) -> None:
     """The model's weights are left alone. After an error the optimizer is unchanged."""
     tensors = live_tensors(model)
-    states = OptimizerMatch(optimizer, _match(store, catalog, model, tensors), tensors)
-    states.require_all_used()
+    states = OptimizerMatch(optimizer, _match(store, catalog, model, tensors), tensors, strict=True)
     optimizer.load_state_dict(_read_and_verify(store, catalog, tensors, states.read))
 
 
@@ -79,7 +76,9 @@ def _match(store: Store, catalog: Catalog, model: nn.Module, tensors: list[LiveT
         return match_model(catalog, tensors, TensorReader(reader))
 
 
-def _read_and_verify(store: Store, catalog: Catalog, tensors: list[LiveTensor], read: Callable[[TensorReader], Any]) -> Any:
+def _read_and_verify(
+    store: Store, catalog: Catalog, tensors: list[LiveTensor], read: Callable[[TensorReader], Any]
+) -> Any:
     """Returns what `read` does. If one rank of a sharded model fails, all raise its error."""
     meshes = [live.tensor.device_mesh for live in tensors if isinstance(live.tensor, DTensor)]
     mesh = max((mesh for mesh in meshes if mesh.get_coordinate() is not None), key=DeviceMesh.size, default=None)

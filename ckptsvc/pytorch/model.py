@@ -38,11 +38,15 @@ class Match:
         if details := " ".join(f"{kind}: {some(names, 8)}." for kind, names in found.items() if names):
             is_partial = self.pairs and not self.conflicts
             advice = "To load the rest, pass strict=False." if is_partial else "Build the model as it was saved."
-            raise ModelMismatch(f"{self.catalog.path} does not fit the model, and nothing was loaded. {details} {advice}")
+            raise ModelMismatch(
+                f"{self.catalog.path} does not fit the model, and nothing was loaded. {details} {advice}"
+            )
 
 
 def live_tensors(model: nn.Module) -> list[LiveTensor]:
-    if any(hasattr(p, "_is_flat_param") or hasattr(p, "_fsdp_flattened") or hasattr(p, "ds_id") for p in model.parameters()):
+    if any(
+        hasattr(p, "_is_flat_param") or hasattr(p, "_fsdp_flattened") or hasattr(p, "ds_id") for p in model.parameters()
+    ):
         raise Unsupported(
             "The parameters of this model are parts of flat buffers, as under FSDP1 or ZeRO stage 3. Load the model "
             "before wrapping it, or write a checkpoint for its trainer with ckptsvc.reshard."
@@ -66,7 +70,7 @@ def match_model(catalog: Catalog, tensors: list[LiveTensor], reader: TensorReade
     match, index, not_stored = Match(catalog), NameIndex(catalog.parameters), NameIndex(catalog.missing)
     is_adapter = any(absent_bases(catalog.parameters))
     claimed: dict[str, LiveTensor] = {}
-    used = set()
+    used: set[str] = set()
     for live in tensors:
         names = [found for name in live.names if (found := index.find(name))]
         saved = sorted((catalog.parameters[name] for name in names), key=lambda parameter: parameter.group is None)
@@ -80,7 +84,9 @@ def match_model(catalog: Catalog, tensors: list[LiveTensor], reader: TensorReade
         elif saved[0].weight.shape != shape and not name.endswith("_extra_state"):
             match.conflicts.append(f"{name} ({list(saved[0].weight.shape)} saved, {list(shape)} in the model)")
         elif _is_quantized_differently(saved[0], live.tensor):
-            match.conflicts.append(f"{name} ({saved[0].weight.dtype.full_name} saved, {live.tensor.dtype} in the model)")
+            match.conflicts.append(
+                f"{name} ({saved[0].weight.dtype.full_name} saved, {live.tensor.dtype} in the model)"
+            )
         elif len({p.name for p in saved}) > 1 and not samples_equal([p.weight for p in saved], reader):
             match.conflicts.append(f"{' and '.join(names)} (tied in the model, but saved with different values)")
         else:

@@ -21,7 +21,7 @@ _DISTINCTIVE_KEYS = {"betas", "momentum", "alpha", "rho", "lr_decay", "etas", "l
 
 
 class OptimizerMatch:
-    def __init__(self, optimizer: Optimizer, match: Match, tensors: list[LiveTensor]) -> None:
+    def __init__(self, optimizer: Optimizer, match: Match, tensors: list[LiveTensor], strict: bool) -> None:
         """Raises if the two do not fit. It changes nothing."""
         self._optimizer = optimizer
         self._catalog = catalog = match.catalog
@@ -32,7 +32,9 @@ class OptimizerMatch:
         self._saved = {key: parameter for key, parameter in pairs if key in given}
         trained = [parameter for parameter in catalog.stored if parameter.group is not None]
         if unmatched := [key for key, p in given.items() if key not in self._saved and p.requires_grad and p.numel()]:
-            if conflicts := [text for text in match.conflicts if any(names.get(key, "\0") in text for key in unmatched)]:
+            if conflicts := [
+                text for text in match.conflicts if any(names.get(key, "\0") in text for key in unmatched)
+            ]:
                 raise ModelMismatch(f"{catalog.path} does not fit the shapes of the model: {some(conflicts, 4)}.")
             lacking = sorted(names.get(key, "a tensor outside the model") for key in unmatched)
             raise ModelMismatch(
@@ -41,19 +43,16 @@ class OptimizerMatch:
                 "new parameters with add_param_group afterwards."
             )
         used = {id(parameter.states) for parameter in self._saved.values()}  # the copies of a tied weight share them
-        self.unused = [parameter.name for parameter in trained if id(parameter.states) not in used]
+        if strict and (unused := [parameter.name for parameter in trained if id(parameter.states) not in used]):
+            raise ModelMismatch(
+                f"{catalog.path} has optimizer state for {some(unused, 4)}, which the optimizer was not given. Give "
+                "it those too, or use load_into with strict=False."
+            )
         for key, parameter in self._saved.items():
             odd = [state for state, tensor in parameter.states.items() if tensor.shape != parameter.weight.shape]
             if odd and isinstance(given[key], DTensor):
                 raise ModelMismatch(f"{some(odd)} of {parameter.name} cannot be sharded: it has another shape.")
         self._settings = list(map(self._hyperparameters, optimizer.param_groups))
-
-    def require_all_used(self) -> None:
-        if self.unused:
-            raise ModelMismatch(
-                f"{self._catalog.path} has optimizer state for {some(self.unused, 4)}, which the optimizer was not "
-                "given. Give it those too, or load with load_into(strict=False)."
-            )
 
     def read(self, reader: TensorReader) -> dict[str, Any]:
         """The argument for the optimizer's `load_state_dict`."""
@@ -84,7 +83,7 @@ class OptimizerMatch:
         settings = catalog.hyperparameters(first)
         for other in others:
             differing = {key for key, value in settings.items() if catalog.hyperparameters(other).get(key) != value}
-            if used := sorted(differing & self._optimizer.defaults.keys()):
+            if used := sorted(differing & {*self._optimizer.defaults, "initial_lr"}):
                 raise ModelMismatch(
                     f"{first.name} and {other.name} are in one group of the optimizer, but had different "
                     f"hyperparameters in {catalog.path}: {some(used)}. Group the parameters as the run did: "

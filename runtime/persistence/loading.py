@@ -11,9 +11,10 @@ from ckptsvc.formats import open_source, read_extras, sharded_format, walk
 from ckptsvc.formats.deepspeed.batch_size import global_batch_size, nearest_batch
 from ckptsvc.formats.native.names import MANIFEST
 from ckptsvc.formats.native.reader import read_part
-from ckptsvc.formats.run_files import LATEST, read_tag
-from ckptsvc.reading import ChecksumVerifier, UnreadBytes
+from ckptsvc.formats.run_files import LATEST, LATEST_ITERATION, TRAINER_STATE, read_tag
+from ckptsvc.formats.safetensors.conventions import OPTIMIZER_JSON
 from ckptsvc.pytorch.values import like, torch_dtype
+from ckptsvc.reading import ChecksumVerifier, UnreadBytes
 from ckptsvc.reading.shared_checksums import SharedChecksums
 from ckptsvc.storage import Store
 from ckptsvc.wording import some
@@ -27,6 +28,9 @@ from .coordinator import Coordinator
 from .matching import match_names, match_optimizer
 from .reading import TorchReader
 from .state import EXTRA_STATE, RunState, file_index, restore_rng, state_entries
+
+# Other trainers' `latest`, and the files that show a folder to be one step of the Trainer's or an export with states.
+_NAMES_A_STEP = {LATEST_ITERATION, TRAINER_STATE, OPTIMIZER_JSON}
 
 
 @dataclass(frozen=True)
@@ -75,6 +79,8 @@ def _find(run: str, tag: str | None) -> str | None:
     if tag is None and not (listing and LATEST in listing.files):
         if sharded_format(listing) if listing else store.exists(run):
             return run  # a step folder, or a file
+        if listing and not _NAMES_A_STEP.isdisjoint(listing.files):
+            return run
         steps = [os.path.relpath(step.path, run) for step in walk(store, listing, deepest=2)] if listing else []
         choices = f" To load one of its steps, pass its tag: {some(steps)}." if steps else ""
         warn(f"{run} has no `latest` file, so nothing was loaded.{choices}")

@@ -1,6 +1,5 @@
 """Matches a checkpoint's names and optimizer states to a live engine, before anything is changed."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 

@@ -1,23 +1,15 @@
 """Loads the optimizer state of a sharded run into a torch optimizer, whose parameters are plain or DTensors."""
 
 import os
-from typing import Any
 
-import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ckptsvc.catalog import Catalog, Parameter
-from ckptsvc.catalog.wrappers import unwrapped, without_adapter_name
 from ckptsvc.errors import CkptsvcError
 from ckptsvc.formats import ReadOptions, open_source
-from ckptsvc.reading import ChecksumVerifier, UnreadBytes
 from ckptsvc.storage import Store
-from ckptsvc.wording import some
 
 from ..errors import CheckpointError
-from .matching import restored_hyperparameters
-from .reading import TorchReader
 
 
 def load_optimizer(

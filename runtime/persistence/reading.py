@@ -5,11 +5,10 @@ from typing import Any
 
 import torch
 
-from ckptsvc.catalog import Catalog, Tensor
+from ckptsvc.catalog import Tensor
 from ckptsvc.pytorch.values import torch_dtype
-from ckptsvc.reading import ChecksumVerifier, TensorReader, UnreadBytes
-from ckptsvc.reading.checksums import ChecksumRecorder
-from ckptsvc.storage import Reader, Store
+from ckptsvc.reading import ChecksumVerifier, TensorReader
+from ckptsvc.storage import Reader
 
 from ..memory import as_bytes
 from ..offload import FlatBuffer, MemoryBuffer

@@ -1,7 +1,6 @@
 """Conversions between torch's dtypes and values and those of the checkpoint format."""
 
 import math
-from collections import Counter
 from typing import Any
 
 import numpy as np

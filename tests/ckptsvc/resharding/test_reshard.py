@@ -213,12 +213,13 @@ def test_wrong_usage(given, options, complaint, config, cli, out):
     assert complaint in outcome.stderr
 
 
-@pytest.mark.parametrize(
-    ("name", "layout"), [("autotp-z2", "tensor"), ("pipe-z1", "pipeline"), ("z2-moe", "expert"), ("dcp-fsdp2", "dcp")]
-)
-def test_other_layouts_are_refused_by_name(name, layout, out):
-    with pytest.raises(ckptsvc.ExportRefused, match=f"(with|format) '?{layout}"):
-        reshard(Case.named(name).run, out, world_size=2)
+def test_expert_layers_go_to_dcp_alone(out, tmp_path):
+    case = Case.named("z2-moe")
+    with pytest.raises(ckptsvc.ExportRefused, match=r"expert layers.*dcp"):
+        reshard(case.run, out, world_size=2)
+    reshard(case.run, out, to="dcp")
+    ckptsvc.convert(out, tmp_path / "export", optimizer=True)
+    assert_export_is(tmp_path / "export", case.truth)
 
 
 def test_nothing_is_ever_replaced(copy_of, out):

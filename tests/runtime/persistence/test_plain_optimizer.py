@@ -7,7 +7,6 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict
-from torch.distributed.fsdp import fully_shard
 
 import ckptsvc
 from runtime import CheckpointError, load_optimizer
@@ -77,7 +76,7 @@ def test_what_does_not_match_is_named_and_nothing_changes(llama, out):
     refused(torch.optim.AdamW(list(llama.parameters())[:-1]), "model.norm.weight, which the optimizer was not given")
     refused(torch.optim.AdamW(llama.parameters()), "no optimizer state for wrapped", nn.ModuleDict({"wrapped": llama}))
     llama.model.norm.weight = nn.Parameter(torch.ones(5))
-    refused(torch.optim.AdamW(groups_of(llama)), r"model.norm.weight has the shape \[5\]")
+    refused(torch.optim.AdamW(groups_of(llama)), r"model.norm.weight \(\[12\] saved, \[5\] in the model")
 
 
 def test_groups_with_different_hyperparameters_are_not_merged():
@@ -91,19 +90,3 @@ def test_groups_with_different_hyperparameters_are_not_merged():
         holder.register_parameter(last, nn.Parameter(torch.zeros(row.shape)))
     with pytest.raises(CheckpointError, match="different hyperparameters"):
         load_optimizer(torch.optim.AdamW(model.parameters()), model, checkpoint.path)
-
-
-def load_into_fsdp2(export):
-    from transformers import AutoModelForCausalLM
-
-    model = fully_shard(AutoModelForCausalLM.from_pretrained(export))
-    optimizer = torch.optim.AdamW(groups_of(model), lr=5.0)
-    before = copy.deepcopy(optimizer.state_dict())
-    with pytest.raises(CheckpointError, match=r"DTensor.*FSDP2.*model\.embed_tokens\.weight"):
-        load_optimizer(optimizer, model, export)
-    assert optimizer.state_dict() == before
-
-
-def test_an_fsdp2_model_is_refused_and_its_optimizer_is_unchanged(ranks, out):
-    ckptsvc.convert(Case.named("hf-trainer-z3").run, out, optimizer=True)
-    ranks(2).run(load_into_fsdp2, out)

@@ -9,12 +9,12 @@ from __future__ import annotations
 from typing import Any
 
 from ....catalog import Catalog
-from ....planned import PlannedFile, PlannedFiles
+from ....catalog.wrappers import unwrapped
+from ....planned import PlannedFiles
 from ....wording import option, some
 from ...base import CheckpointPlan, ResumeRequest
 from ...deepspeed.batch_size import global_batch_size
-from ...torchfile.writing import plan_torch_file
-from ...trainer_files import SCHEDULER, TrainerFiles
+from ...trainer_files import TrainerFiles
 from ..folders import accelerate_folders
 from .files import plan_folder
 from .state_dicts import model_state_dict, optimizer_state_dict
@@ -35,10 +35,14 @@ def plan_checkpoint(catalog: Catalog, request: ResumeRequest) -> CheckpointPlan:
         )
     if size := global_batch_size(catalog.training):
         notes.append(f"The run's global batch size was {size:,}.")
-    files = beside.plan(ranks, None, notes)
+    scheduler = None
+    if beside.is_trainers:
+        if len(optimizer["param_groups"]) == 1:
+            optimizer["param_groups"] = _as_two_groups(optimizer["param_groups"][0], catalog)
+        groups = optimizer["param_groups"]
+        scheduler = beside.scheduler(range(len(groups))) or _new_scheduler(catalog, groups, warnings)
+    files = beside.plan(ranks, None, scheduler, notes)
     if beside.is_one_save:
-        if beside.is_trainers:
-            files += _complete_for_trainer(catalog, optimizer["param_groups"], beside, warnings)
         notes.append("Resume under FSDP with state_dict_type SHARDED_STATE_DICT.")
         if ranks is None:
             notes.append(
@@ -53,15 +57,17 @@ def plan_checkpoint(catalog: Catalog, request: ResumeRequest) -> CheckpointPlan:
     return CheckpointPlan(PlannedFiles.of(files), None, {}, notes, warnings)
 
 
-def _complete_for_trainer(
-    catalog: Catalog, groups: list[dict[str, Any]], beside: TrainerFiles, warnings: list[str]
-) -> list[PlannedFile]:
-    """Add to `groups`, and return the files, that the Trainer expects under FSDP and does not save under DeepSpeed."""
-    if len(groups) == 1:  # DeepSpeed drops the group without weight decay if it is empty, as it is with LoRA
-        groups.append(groups[0] | {"weight_decay": 0.0, "params": []})
-    if beside.find(SCHEDULER):
-        return []
-    # Without this file the Trainer would skip the optimizer's state too, and say nothing.
+def _as_two_groups(group: dict[str, Any], catalog: Catalog) -> list[dict[str, Any]]:
+    """Under FSDP the Trainer has a second group, for biases and norms, even if it is empty.
+
+    DeepSpeed drops an empty group, and an optimizer that its config names has only one.
+    """
+    vectors = {unwrapped(p.name) for p in catalog.stored if len(p.weight.shape) < 2 and ".lora_" not in p.name}
+    return [group | {"params": [n for n in group["params"] if (n in vectors) == second]} for second in (False, True)]
+
+
+def _new_scheduler(catalog: Catalog, groups: list[dict[str, Any]], warnings: list[str]) -> dict[str, Any]:
+    """Without a scheduler's state, the Trainer would skip the optimizer's too, and say nothing."""
     step = (catalog.training.step or 0) - (catalog.training.skipped_steps or 0)
     rates = [group["lr"] for group in groups]
     state = {"last_epoch": step, "_step_count": step + 1, "_last_lr": rates, "lr_lambdas": [None] * len(groups)}
@@ -69,4 +75,4 @@ def _complete_for_trainer(
         f"The run used a scheduler of DeepSpeed's. The Trainer's own continues from step {step:,}: set "
         "lr_scheduler_type and warmup_steps to give the same learning rates."
     )
-    return [plan_torch_file(SCHEDULER, state)]
+    return state

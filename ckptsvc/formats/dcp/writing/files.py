@@ -49,7 +49,7 @@ def plan_folder(prefix: str, root: dict[str, Any], world_size: int | None) -> li
     attributes = {
         "state_dict_metadata": described,
         "planner_data": paths,
-        "storage_data": files.locations(),
+        "storage_data": files.locations,
         "storage_meta": None,
         "version": "1.0.0",
     }
@@ -61,7 +61,7 @@ class _DataFiles:
     def __init__(self, prefix: str) -> None:
         self._prefix = prefix
         self._by_rank: dict[int, list[tuple[str, Archives]]] = {}
-        self._locations: list[Opaque] = []  # each key, followed by its value
+        self.locations: dict[Opaque, Opaque] = {}
 
     def add(self, rank: int, index: dict[str, Any], value: Any) -> None:
         files = self._by_rank.setdefault(rank, [])
@@ -71,12 +71,8 @@ class _DataFiles:
         name, archives = files[-1]
         offset, length = archives.add("archive", value)
         place = {"relative_path": name, "offset": offset, "length": length}
-        self._locations.append(instance(_METADATA, "MetadataIndex", {"index": None} | index))
-        self._locations.append(instance("torch.distributed.checkpoint.filesystem", "_StorageInfo", place))
-
-    def locations(self) -> Opaque:
-        """A dict whose keys are objects."""
-        return Opaque(Name("builtins", "dict"), (), None, self._locations, keyed=True)
+        key = instance(_METADATA, "MetadataIndex", {"index": None} | index)
+        self.locations[key] = instance("torch.distributed.checkpoint.filesystem", "_StorageInfo", place)
 
     def plan(self) -> list[PlannedFile]:
         return [archives.plan() for files in self._by_rank.values() for _, archives in files]

@@ -6,6 +6,7 @@ frozen            the parameters that are not in the optimizer
 passthrough       state that is not in the catalog: the scheduler, the loss scale and the client state
 model_files       the contents of *_model_states.pt
 optimizer_files   the contents of *_optim_states.pt
+trainer           what the Hugging Face Trainer does differently under DeepSpeed
 """
 
 from __future__ import annotations
@@ -20,19 +21,23 @@ from ...base import CheckpointPlan, ResumeRequest
 from ...param_groups import trained_by_group
 from ...run_files import LATEST
 from ...torchfile.writing import plan_torch_file
-from ...trainer_files import SCHEDULER, TrainerFiles
+from ...trainer_files import TrainerFiles
 from .buffers import plan_groups
 from .frozen import with_buffers_marked
 from .model_files import ModelFiles
 from .optimizer_files import OptimizerFiles
 from .passthrough import ZERO_FORMATS, Passthrough
 from .target import plan_target
+from .trainer import for_trainer
 
 
 def plan_checkpoint(catalog: Catalog, request: ResumeRequest) -> CheckpointPlan:
     target = plan_target(catalog, *request.options)
     beside = TrainerFiles(request.store, catalog.path, request.is_sharded)
-    passthrough = Passthrough(catalog, request, beside.find(SCHEDULER))
+    scheduler = None
+    if beside.is_trainers and catalog.format not in ZERO_FORMATS:
+        catalog, scheduler = for_trainer(catalog, target, beside)
+    passthrough = Passthrough(catalog, request, scheduler)
     tag, notes, warnings = _tag(catalog, beside), _notes(catalog, passthrough), target.warnings
     warnings += _order_warnings(catalog)
     if target.stage == 3 and catalog.format not in ZERO_FORMATS:
@@ -41,7 +46,7 @@ def plan_checkpoint(catalog: Catalog, request: ResumeRequest) -> CheckpointPlan:
     optimizers = OptimizerFiles(catalog, target, passthrough, groups, warnings)
     models = ModelFiles(catalog, target, passthrough, groups, warnings)
     micro_batch = target.settings.get("train_micro_batch_size_per_gpu")
-    small_files = [*beside.plan(target.world_size, micro_batch, notes), PlannedFile(LATEST, tag.encode())]
+    small_files = [*beside.plan(target.world_size, micro_batch, scheduler, notes), PlannedFile(LATEST, tag.encode())]
     model_names = [f"{tag}/{models.name(rank)}" for rank in range(models.count)]
     optimizer_names = [f"{tag}/{optimizers.name(rank)}" for rank in range(target.world_size)]
 

@@ -13,7 +13,6 @@ from ....catalog import Catalog, Tensor
 from ....catalog.wrappers import absent_bases
 from ....errors import ExportRefused
 from ....reading import ChecksumVerifier, TensorReader, UnreadBytes
-from ....storage import File
 from ...base import ResumeRequest
 from ...torchfile import Opaque, StoredTensor, TorchFile, TorchFiles
 from ...torchfile.fields import lookup
@@ -51,12 +50,12 @@ class RankState:
 
 
 class Passthrough:
-    def __init__(self, catalog: Catalog, request: ResumeRequest, scheduler_file: File | None) -> None:
-        """`scheduler_file` is the Trainer's. DeepSpeed looks for its contents in the model file."""
+    def __init__(self, catalog: Catalog, request: ResumeRequest, scheduler: dict[str, Any] | None) -> None:
+        """`scheduler` is the state of the Trainer's, which DeepSpeed looks for in the model file."""
         self._reader = request.reader
         self._catalog = catalog
         self._extras_of = request.extras_of
-        self._scheduler_file = None if catalog.format in ZERO_FORMATS else scheduler_file
+        self._scheduler = scheduler
         self._torch_files = TorchFiles(request.reader, verbatim=True)
         is_split = bool(catalog.training.model_parallel) or any(f.name.startswith("layer_") for f in catalog.files)
         # Otherwise what the source says about its state dict describes one part of the model, or other names.
@@ -113,9 +112,8 @@ class Passthrough:
                 entries = {key: item for key, item in entries.items() if key in _KEPT or is_client_state(key)}
             module = entries.get("module")
             return RankState(entries, as_dict(module), module.state if type(module) is Opaque else None, source)
-        if self._scheduler_file is not None:
-            source = self._torch_files.open(self._scheduler_file)
-            return RankState({"lr_scheduler": source.root}, {}, None, source)
+        if self._scheduler is not None:
+            return RankState({"lr_scheduler": self._scheduler}, {})
         extras = self._extras_of(rank)
         entries = {**_with_new_tensors(extras.client_state), "lr_scheduler": _with_new_tensors(extras.scheduler)}
         if not self._same_model:

@@ -1,0 +1,89 @@
+"""A run moves between real trainers, and its losses stay those of a run that never stopped."""
+
+import json
+
+import pytest
+
+import ckptsvc
+from tests.support.deepspeed_writer import forking_ranks
+
+pytestmark = pytest.mark.timeout(900)
+
+
+@pytest.fixture(scope="module")
+def ranks_of_trainers():
+    with forking_ranks("moving_runs") as run:
+        yield run
+
+
+@pytest.fixture
+def train(ranks_of_trainers, tmp_path):
+    """Runs the cases on new ranks, and returns each one's losses by step."""
+
+    def run(world_size, **cases):
+        ranks_of_trainers("train_all", tmp_path, json.loads(json.dumps(cases, default=str)), world_size, 280)
+        return [json.loads((tmp_path / name / "losses.json").read_text()) for name in cases]
+
+    return run
+
+
+def assert_follows(losses, uninterrupted):
+    assert losses
+    assert losses == pytest.approx({step: uninterrupted[step] for step in losses}, abs=1e-5, rel=0)
+
+
+def test_deepspeed_to_fsdp2_to_the_runtime_and_back(train, tmp_path):
+    deepspeed = {"trainer": "deepspeed", "stage": 3}
+    whole, _ = train(2, whole=deepspeed | {"steps": [0, 9]}, first=deepspeed | {"steps": [0, 2]})
+    first = tmp_path / "first/checkpoint"
+    ckptsvc.reshard(first, tmp_path / "dcp", to="dcp")
+    ckptsvc.reshard(first, tmp_path / "dcp-of-5", to="dcp", world_size=5)
+    ckptsvc.convert(first, tmp_path / "export", optimizer=True)
+    fsdp2 = {"trainer": "fsdp2", "steps": [2, 4]}
+    for losses in train(
+        3,
+        second=fsdp2 | {"load": tmp_path / "dcp"},
+        other_cuts=fsdp2 | {"load": tmp_path / "dcp-of-5"},
+        direct=fsdp2 | {"load": first, "by": "load_into"},
+        exported=fsdp2 | {"load": tmp_path / "export", "by": "load_optimizer"},
+    ):
+        assert_follows(losses, whole)
+
+    second = tmp_path / "second/checkpoint"
+    ckptsvc.reshard(second, tmp_path / "from-dcp", world_size=1, stage=3)
+    ckptsvc.reshard(tmp_path / "export", tmp_path / "from-export", world_size=1, stage=2)
+    for losses in train(
+        1,
+        third={"trainer": "runtime", "stage": 2, "steps": [4, 6], "load": second},
+        runtime_from_export={"trainer": "runtime", "stage": 1, "steps": [2, 5], "load": tmp_path / "export"},
+        from_dcp=deepspeed | {"steps": [4, 7], "load": tmp_path / "from-dcp"},
+        from_export=deepspeed | {"stage": 2, "steps": [2, 5], "load": tmp_path / "from-export"},
+    ):
+        assert_follows(losses, whole)
+
+    ckptsvc.reshard(tmp_path / "third/checkpoint", tmp_path / "back", world_size=2, stage=1)
+    assert_follows(*train(2, fourth=deepspeed | {"stage": 1, "steps": [6, 9], "load": tmp_path / "back"}), whole)
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_the_trainer_goes_from_deepspeed_to_fsdp_and_back(lora, train, tmp_path):
+    trainer = {"trainer": "trainer", "lora": lora}
+    (whole,) = train(1, whole=trainer | {"stage": 2})
+    ckptsvc.reshard(tmp_path / "whole/checkpoint-2", tmp_path / "dcp", to="dcp", world_size=2)
+    assert_follows(*train(2, fsdp=trainer | {"load": tmp_path / "dcp"}), whole)
+    ckptsvc.reshard(tmp_path / "fsdp/checkpoint-3", tmp_path / "back", world_size=3, stage=2)
+    assert_follows(*train(3, deepspeed=trainer | {"stage": 2, "load": tmp_path / "back"}), whole)
+
+
+def test_the_trainer_keeps_its_optimizer_under_fsdp_after_a_scheduler_of_deepspeeds(train, tmp_path):
+    schedule = {"total_num_steps": 6, "warmup_num_steps": 2, "warmup_max_lr": 1e-2}
+    config = {
+        "optimizer": {"type": "AdamW", "params": {"lr": 1e-2, "eps": 1e-6, "weight_decay": 0.1, "torch_adam": True}}
+    }
+    config["scheduler"] = {"type": "WarmupDecayLR", "params": schedule}
+    (whole,) = train(1, whole={"trainer": "trainer", "stage": 2, "ds_config": config})
+    report = ckptsvc.reshard(tmp_path / "whole/checkpoint-3", tmp_path / "dcp", to="dcp", world_size=2)
+    assert any("scheduler of DeepSpeed's" in warning for warning in report.warnings)
+    (losses,) = train(2, fsdp={"trainer": "trainer", "load": tmp_path / "dcp"})
+    assert_follows({"4": losses["4"]}, whole)
+    assert ckptsvc.open(tmp_path / "fsdp/checkpoint-4").describe("model.norm.weight").step == 4
