@@ -13,7 +13,8 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformers
 from deepspeed_training import build_config, prepare_deepspeed, truth
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
+from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
 
@@ -27,6 +28,8 @@ QWEN = transformers.Qwen2Config(vocab_size=31, num_hidden_layers=2, tie_word_emb
 
 def build_model(case):
     torch.manual_seed(7 if "load" in case else 0)  # whatever is not restored shows
+    if "like_pipeline" in case:
+        return without_pipeline(load_file(f"{case['like_pipeline']}/truth.safetensors"))
     config = transformers.AutoConfig.from_pretrained(case["config"]) if "config" in case else QWEN
     if case.get("lora"):
         torch.manual_seed(0)  # the base weights are not saved
@@ -35,6 +38,16 @@ def build_model(case):
         torch.manual_seed("load" in case)
         model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"]))
     return model
+
+
+def without_pipeline(truth):
+    """The layers of the pipe-z1 fixture, in one module."""
+    (vocabulary, width), inner = truth["tied_modules.embed.weight"].shape, len(truth["1.up.weight"])
+    blocks = (
+        nn.ModuleDict({"norm": nn.LayerNorm(width), "up": nn.Linear(width, inner), "down": nn.Linear(inner, width)})
+        for _ in range(3)
+    )
+    return nn.Sequential(nn.Embedding(vocabulary, width), *blocks, nn.LayerNorm(width))
 
 
 def build_optimizer(model, case):

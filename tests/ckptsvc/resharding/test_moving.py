@@ -3,8 +3,10 @@
 import json
 
 import pytest
+from safetensors.torch import load_file
 
 import ckptsvc
+from tests.support.cases import Case, assert_same_tensors, write_json
 from tests.support.deepspeed_writer import forking_ranks
 
 pytestmark = pytest.mark.timeout(900)
@@ -75,8 +77,8 @@ def test_the_trainer_goes_from_deepspeed_to_fsdp_and_back(lora, train, tmp_path)
     assert_follows(*train(3, deepspeed=trainer | {"stage": 2, "load": tmp_path / "back"}), whole)
 
 
-def test_the_trainer_keeps_its_optimizer_under_fsdp_after_a_scheduler_of_deepspeeds(train, tmp_path):
-    schedule = {"total_num_steps": 6, "warmup_num_steps": 2, "warmup_max_lr": 1e-2}
+def test_the_trainer_with_an_optimizer_and_a_scheduler_in_deepspeeds_config(train, tmp_path):
+    schedule = {"total_num_steps": 6, "warmup_num_steps": "auto", "warmup_max_lr": 1e-2}
     config = {
         "optimizer": {"type": "AdamW", "params": {"lr": 1e-2, "eps": 1e-6, "weight_decay": 0.1, "torch_adam": True}}
     }
@@ -87,3 +89,25 @@ def test_the_trainer_keeps_its_optimizer_under_fsdp_after_a_scheduler_of_deepspe
     (losses,) = train(2, fsdp={"trainer": "trainer", "load": tmp_path / "dcp"})
     assert_follows({"4": losses["4"]}, whole)
     assert ckptsvc.open(tmp_path / "fsdp/checkpoint-4").describe("model.norm.weight").step == 4
+
+    given = write_json(tmp_path / "ds.json", config | {"zero_optimization": {"stage": 2}})
+    ckptsvc.reshard(tmp_path / "dcp", tmp_path / "back", world_size=3, ds_config=given)
+    back = {"trainer": "trainer", "stage": 2, "ds_config": config, "load": tmp_path / "back"}
+    assert_follows(*train(3, deepspeed=back), whole)
+
+
+def test_deepspeed_resumes_model_parallel_runs_as_data_parallel_ones(train, tmp_path):
+    tensor, pipeline = Case.named("autotp-z2"), Case.named("pipe-z1")
+    settings = ckptsvc.reshard(tensor.run, tmp_path / "a", world_size=3, stage=3).settings
+    assert settings["tensor_parallel.autotp_size"] == 0
+    report = ckptsvc.reshard(pipeline.run, tmp_path / "b", world_size=3, stage=2, rename={"tied_modules.embed": "0"})
+    assert "in the model's order" in report.warnings[1]
+    resumed = {"trainer": "deepspeed", "dtype": "bf16"}
+    train(
+        3,
+        tensor=resumed | {"stage": 3, "steps": [3, 4], "config": tensor.run, "one_group": True, "load": tmp_path / "a"},
+        pipeline=resumed | {"stage": 2, "steps": [3, 3], "like_pipeline": pipeline.folder, "load": tmp_path / "b"},
+    )
+    assert_same_tensors(load_file(tmp_path / "tensor/loaded.safetensors"), tensor.truth)
+    renamed = {name.replace("tied_modules.embed", "0"): value for name, value in pipeline.truth.items()}
+    assert_same_tensors(load_file(tmp_path / "pipeline/loaded.safetensors"), renamed)
