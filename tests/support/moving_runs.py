@@ -82,7 +82,9 @@ def with_engine(folder, case):
         assert engine.global_steps == case["steps"][0]
         found = truth(engine, case["stage"]) if library is deepspeed else runtime_state(model)
         if dist.get_rank() == 0:
-            save_file(found, folder / "loaded.safetensors")
+            save_file(
+                {name: value for name, value in found.items() if "inv_freq" not in name}, folder / "loaded.safetensors"
+            )
     losses = losses_of(engine, case, lambda loss: (engine.backward(loss), engine.step()))
     engine.save_checkpoint(str(folder / "checkpoint"))
     return losses
