@@ -97,7 +97,7 @@ def configure(
 ) -> None:
     """Set how `checkpoint` stores inputs, from a config's block and the arguments that override it."""
     global _settings
-    block = load_config(deepspeed_config or {}).activation_checkpointing or ActivationConfig()
+    block = load_config(deepspeed_config or {}, before_initialize=True).activation_checkpointing or ActivationConfig()
     overrides = {
         "partition_activations": partition_activations,
         "cpu_checkpointing": checkpoint_in_cpu,

@@ -2,6 +2,7 @@
 
 import os
 import socket
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -33,6 +34,7 @@ def init_distributed(
         return
     if dist_init_required is False:
         raise ConfigError("dist_init_required is False, but there is no process group. Create one, or leave it out.")
+    timeout = timeout or _timeout_from_environment()
     backend = dist_backend or accelerator.communication_backend_name()
     # Without device_id, NCCL guesses a barrier's device from the global rank, and hangs if it guesses wrong.
     device = compute_device() if "nccl" in backend else None
@@ -55,6 +57,15 @@ def init_distributed(
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # gloo opens a port even for one rank
     store = dist.HashStore()  # type: ignore[attr-defined]
     dist.init_process_group(backend, store=store, rank=0, world_size=1, timeout=timeout, device_id=device)
+
+
+def _timeout_from_environment() -> timedelta | None:
+    if not (minutes := os.environ.get("DEEPSPEED_TIMEOUT", "").strip()):
+        return None
+    with suppress(ValueError, OverflowError):
+        if float(minutes) > 0:
+            return timedelta(minutes=float(minutes))
+    raise ConfigError(f"DEEPSPEED_TIMEOUT is {minutes!r}, but it should be a positive number of minutes.")
 
 
 def get_local_rank() -> int:

@@ -104,5 +104,8 @@ IGNORED: dict[str, Any] = {
 }
 """Keys that cannot change results. Each has the value that matches what the runtime does; others get a warning."""
 
+UNCHECKED_BLOCKS = ("", "activation_checkpointing", "data_types", "torch_autocast")
+"""Where DeepSpeed accepts unknown keys, so they only get a warning. "" is the top level."""
+
 NO_DEFAULT = ("optimizer.params.lr", "scheduler.params.warmup_max_lr", "scheduler.params.total_num_steps")
 """Keys for which "auto" is an error, because no default would be right."""

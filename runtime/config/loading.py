@@ -19,13 +19,19 @@ from .models import Block, Config
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
 
 
-def load_config(source: ConfigSource) -> Config:
-    """Check a config, and log a warning for each part of it that has no effect. `source` is left unchanged."""
+def load_config(source: ConfigSource, before_initialize: bool = False) -> Config:
+    """Check a config, and log a warning for each part of it that has no effect. `source` is left unchanged.
+
+    `before_initialize` leaves out the warnings, which `initialize` will give, and the optimizer and the scheduler,
+    whose "auto" values a trainer fills in only later.
+    """
     if isinstance(source, Config):
         return source
     raw = _read_file(Path(source)) if isinstance(source, str | os.PathLike) else source
     if not isinstance(raw, Mapping):
         raise ConfigError(f"The config should be a dict, or a file with a JSON object, not a {type(raw).__name__}.")
+    if before_initialize:
+        raw = {key: value for key, value in raw.items() if key not in ("optimizer", "scheduler")}
     keys = _KeyFilter()
     settings = keys.filter(raw, Config, "")
     try:
@@ -34,7 +40,7 @@ def load_config(source: ConfigSource) -> Config:
         keys.problems += [_describe(detail) for detail in error.errors()]
     if keys.problems:
         raise ConfigError("\n  ".join(["The config cannot be used:", *keys.problems]))
-    for message in (*keys.warnings(), *_ignored_offload(config)):
+    for message in () if before_initialize else (*keys.warnings(), *_ignored_offload(config)):
         warn(message)
     return config
 
@@ -61,6 +67,7 @@ class _KeyFilter:
     def __init__(self) -> None:
         self.problems: list[str] = []
         self._deprecated: list[str] = []
+        self._unknown: list[str] = []
         self._ignored: list[str] = []
         self._defaulted: list[str] = []
 
@@ -69,6 +76,9 @@ class _KeyFilter:
         for key, value in raw.items():
             path = f"{prefix}{key}"
             if str(key).startswith(("_", "//", "#", "$")) or key == "comment":  # keys that are used as comments
+                continue
+            if not prefix and "." in path:  # TRL writes such keys, and they have no effect in DeepSpeed either
+                self._note_unknown(path)
                 continue
             name = deepspeed_keys.RENAMED.get(path) or deepspeed_keys.DEPRECATED_OFFLOAD.get(path) or key
             if name != key and name in raw:
@@ -81,6 +91,7 @@ class _KeyFilter:
 
     def warnings(self) -> Iterator[str]:
         yield from self._deprecated
+        yield from self._unknown
         if self._ignored:
             yield f"These settings cannot change results here and are ignored: {', '.join(self._ignored)}."
         if self._defaulted:
@@ -120,6 +131,8 @@ class _KeyFilter:
             harmless, hint = deepspeed_keys.REFUSED[path]
             if value not in (harmless, None, "auto") and (harmless is True or not _is_off(value)):
                 self.problems.append(f"{path} is not implemented, and ignoring it would change results. {hint}.")
+        elif path == "checkpoint" and isinstance(value, Mapping):
+            self._check_checkpoint_block(value)
         elif path in deepspeed_keys.IGNORED:
             usual = deepspeed_keys.IGNORED[path]
             if value not in (usual, None, "auto") and (usual is True or not _is_off(value)):
@@ -127,8 +140,23 @@ class _KeyFilter:
         elif path == "tensor_parallel" and isinstance(value, Mapping):
             for key in ("autotp_size", "tp_size"):
                 self._check_unmodelled(f"{path}.{key}", value.get(key))
+        elif path.rpartition(".")[0] in deepspeed_keys.UNCHECKED_BLOCKS:
+            self._note_unknown(path)
         else:
             self.problems.append(f"{path} is not a known setting. {_likely_fix(path)}")
+
+    def _note_unknown(self, path: str) -> None:
+        self._unknown.append(f"{path} is not a known setting, and is ignored as DeepSpeed does. {_likely_fix(path)}")
+
+    def _check_checkpoint_block(self, block: Mapping[str, Any]) -> None:
+        """The Trainer always adds this block. Its other keys choose among DeepSpeed's ways to save and load."""
+        several_machines = os.environ.get("LOCAL_WORLD_SIZE") not in (None, os.environ.get("WORLD_SIZE"))
+        if block.get("use_node_local_storage") is True and several_machines:
+            self.problems.append(
+                "checkpoint.use_node_local_storage is not implemented: saving needs a folder that all machines share. "
+                "Use one, and remove this key or the Trainer's save_on_each_node."
+            )
+        self._ignored += [f"checkpoint.{key}" for key, value in block.items() if not _is_off(value)]
 
 
 def _is_off(value: Any) -> bool:

@@ -41,6 +41,10 @@ def _count(value: Any) -> Any:
     return int(number) if isinstance(number, float) and number.is_integer() else number
 
 
+def _none_if_infinite(value: Any) -> Any:
+    return None if _as_number(value) == math.inf else value
+
+
 def _size(value: Any) -> Any:
     # Scripts compute sizes such as 0.9 * hidden * hidden, so a fraction is rounded down.
     number = _number(value)
@@ -197,7 +201,7 @@ class Config(Block):
     data_types: DataTypesConfig = DataTypesConfig()
     communication_data_type: Dtype | None = None
     activation_checkpointing: ActivationConfig | None = None
-    steps_per_print: PositiveCount | None = None
+    steps_per_print: Annotated[PositiveCount | None, BeforeValidator(_none_if_infinite)] = None
     wall_clock_breakdown: bool = False
     dataloader_drop_last: bool = False
 

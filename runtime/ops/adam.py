@@ -25,12 +25,21 @@ class FusedAdam(torch.optim.Adam):
         amsgrad: bool = False,
         set_grad_none: bool = True,
     ) -> None:
-        if not bias_correction:
-            raise ConfigError("Adam without bias correction is not implemented. Remove bias_correction.")
         first, second = map(float, betas)
         super().__init__(
             params, lr, (first, second), eps, weight_decay, amsgrad, fused=True, decoupled_weight_decay=adam_w_mode
         )
+        if not bias_correction:
+            for settings in (self.defaults, *self.param_groups):
+                settings.setdefault("bias_correction", False)
+
+    def _init_group(self, group: dict[str, Any], *lists: list[Any]) -> Any:
+        """torch's kernel always corrects the bias. Given a huge step count, its correction factors are exactly 1."""
+        has_complex = super()._init_group(group, *lists)  # type: ignore[no-untyped-call]
+        if not group.get("bias_correction", True):
+            steps = lists[-1]
+            steps[:] = [torch.full_like(step.add_(1), 2.0**40) for step in steps]
+        return has_complex
 
 
 class DeepSpeedCPUAdam(FusedAdam):

@@ -44,7 +44,7 @@ class Init:
         if not enabled:
             return
         init_distributed()
-        settings = load_config(config_dict_or_path or config or {})
+        settings = load_config(config_dict_or_path or config or {}, before_initialize=True)
         offload = settings.zero_optimization.param_offload
         if remote_device == "cpu":
             offload = OffloadConfig(device="cpu", pin_memory=pin_memory)

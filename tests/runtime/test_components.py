@@ -35,12 +35,22 @@ def test_optimizer_settings(kind, params, expected):
         ("Adam", {"lr": "fast"}, "optimizer.params.lr is 'fast'"),
         ("Adam", {"lr": -1}, "learning rate"),
         ("Adam", {"max_grad_norm": 1}, "gradient_clipping"),
-        ("Adam", {"bias_correction": False}, "bias_correction"),
     ],
 )
 def test_bad_optimizer_settings(kind, params, message):
     with pytest.raises(ConfigError, match=message):
         optimizer(kind, **params)
+
+
+def test_adam_without_bias_correction():
+    built = optimizer(lr=0.1, betas=[0.9, 0.999], eps=0.01, weight_decay=0.5, bias_correction=False)
+    (param,), expected, first, second = built.param_groups[0]["params"], 1.0, 0.0, 0.0
+    for grad in (0.5, -2.0, 3.0):
+        param.grad = torch.tensor([grad])
+        built.step()
+        first, second = 0.9 * first + 0.1 * grad, 0.999 * second + 0.001 * grad**2
+        expected = expected * (1 - 0.1 * 0.5) - 0.1 * first / (second**0.5 + 0.01)
+    assert (param.item(), built.state[param]["step"].item()) == (pytest.approx(expected), 3)
 
 
 def test_schedulers_by_name():

@@ -2,6 +2,7 @@
 
 import runpy
 import sys
+from datetime import timedelta
 
 import pytest
 import torch
@@ -32,3 +33,18 @@ def test_nccl_is_told_its_device_and_too_few_are_pointed_out(gpus, monkeypatch):
         runtime.init_distributed()
     assert [(backend, rest["device_id"]) for backend, rest in started] == [("nccl", torch.device("cuda", gpus - 1))]
     assert ("NCCL needs one for each" in log.text) == (gpus == 1)
+
+
+def test_deepspeed_timeout_is_in_minutes_and_an_argument_wins(monkeypatch):
+    timeouts = []
+    monkeypatch.setattr(dist, "is_initialized", lambda: False)
+    monkeypatch.setattr(dist, "init_process_group", lambda backend, method, timeout, **_: timeouts.append(timeout))
+    for name, value in {"WORLD_SIZE": "2", "MASTER_PORT": "1", "DEEPSPEED_TIMEOUT": "90"}.items():
+        monkeypatch.setenv(name, value)
+    runtime.init_distributed()
+    runtime.init_distributed(timeout=timedelta(seconds=5))
+    assert timeouts == [timedelta(minutes=90), timedelta(seconds=5)]
+    for wrong in ("10m", "0", "inf"):
+        monkeypatch.setenv("DEEPSPEED_TIMEOUT", wrong)
+        with pytest.raises(runtime.ConfigError, match="number of minutes"):
+            runtime.init_distributed()

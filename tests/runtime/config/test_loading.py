@@ -50,14 +50,11 @@ def test_offload_that_the_stage_lacks_is_reported(caplog):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"zero_optimisation": {}}, "Did you mean zero_optimization?"),
         ({"zero_optimization": {"stag": 2}}, "Did you mean zero_optimization.stage?"),
-        ({"stage": 2}, "Did you mean zero_optimization.stage?"),
-        ({"offload_optimizer": CPU}, "Did you mean zero_optimization.offload_optimizer?"),
         ({"zero_optimization": {"gradient_clipping": 1}}, "Did you mean gradient_clipping, at the top level?"),
         ({"zero_optimization": {"cpu_offload_params": True}}, "Did you mean zero_optimization.cpu_offload_param?"),
         ({"optimizer": {"type": "Adam", "lr": 1}}, "Did you mean optimizer.params.lr?"),
-        ({"zero_optimization.stage": 2}, "nested blocks"),
+        ({"steps_per_print": float("-inf")}, "steps_per_print is -inf"),
         ({"zero_optimization": {"stage": 4}}, "zero_optimization.stage is 4"),
         ({"zero_optimization": {"offload_param": {"device": "disk"}}}, "offload_param.device is 'disk'"),
         ({"zero_optimization": {"offload_param": {"device": "nvme"}}}, "needs nvme_path"),
@@ -81,6 +78,46 @@ def test_a_bad_config_names_the_key_and_the_fix(config, message):
     with pytest.raises(ConfigError) as error:
         load_config(config)
     assert message in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"zero_optimisation": {"stage": 2}}, "Did you mean zero_optimization?"),
+        ({"stage": 2}, "Did you mean zero_optimization.stage?"),
+        ({"offload_optimizer": CPU}, "Did you mean zero_optimization.offload_optimizer?"),
+        ({"zero_optimization.stage": 2}, "nested blocks"),
+        ({"tensor_parallel.autotp_size": 2}, "nested blocks"),
+        ({"monitor_config": {"enabled": False}, "comms_config": {"verbose": False}}, "comms_config is not a known"),
+    ],
+)
+def test_unknown_and_dotted_top_level_keys_get_a_warning_as_deepspeed_ignores_them(caplog, config, message):
+    assert load_config(config) == load_config({})
+    assert message in caplog.text
+
+
+@pytest.mark.parametrize("value", ["Infinity", '"inf"', "1e999"])
+def test_an_infinite_steps_per_print_means_never(tmp_path, value):
+    (tmp_path / "ds.json").write_text(f'{{"steps_per_print": {value}}}')
+    assert load_config(tmp_path / "ds.json").steps_per_print is None
+
+
+def test_before_initialize_the_optimizer_and_the_scheduler_may_still_be_auto(caplog):
+    source = {"scheduler": {"type": "WarmupDecayLR", "params": {"total_num_steps": "auto"}}, "train_batch_size": "auto"}
+    assert load_config(source | {"bf16": {"enabled": True}}, before_initialize=True).dtype == torch.bfloat16
+    assert not caplog.text
+
+
+def test_node_local_storage_is_refused_only_on_several_machines(monkeypatch, caplog):
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    load_config({"checkpoint": {"use_node_local_storage": False}})
+    assert not caplog.text
+    with pytest.raises(ConfigError, match="save_on_each_node"):
+        load_config({"checkpoint": {"use_node_local_storage": True}})
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    load_config({"checkpoint": {"use_node_local_storage": True}})
+    assert "ignored: checkpoint.use_node_local_storage" in caplog.text
 
 
 def test_what_cannot_change_results_is_ignored_with_a_warning(caplog):
