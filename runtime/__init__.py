@@ -9,18 +9,15 @@ if _missing := [name for name in ("torch", "safetensors") if _find_spec(name) is
         name=_missing[0],
     )
 
-from ckptsvc._version import __version__ as _release
-
 from . import checkpointing, comm, lr_schedules, ops, utils, zero
 from .accelerator import get_accelerator
 from .comm import init_distributed
 from .engine import Engine
 from .entry import add_config_arguments, initialize
 from .errors import CheckpointError, ConfigError, PartitionedParameterError, PhaseError
+from .integrations import replace_deepspeed
 from .persistence.plain_optimizer import load_optimizer
-
-__version__ = f"0.20.3+ckptsvc.{_release}"
-"""Starts with the DeepSpeed version whose interface this implements, because scripts check it."""
+from .version import VERSION as __version__
 
 DeepSpeedEngine = Engine
 
@@ -41,6 +38,7 @@ __all__ = [
     "load_optimizer",
     "lr_schedules",
     "ops",
+    "replace_deepspeed",
     "utils",
     "zero",
 ]

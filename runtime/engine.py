@@ -151,7 +151,8 @@ class Engine(nn.Module):
         """The full state dict on the CPU of data-parallel rank 0, and None on the other ranks. Collective."""
         return self._sharded.full_state_dict()
 
-    _zero3_consolidated_16bit_state_dict = consolidated_state_dict
+    def _zero3_consolidated_16bit_state_dict(self, exclude_frozen_parameters: bool = False) -> dict[str, Any] | None:
+        return self._sharded.full_state_dict(exclude_frozen_parameters)
 
     def save_checkpoint(
         self,

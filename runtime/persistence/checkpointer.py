@@ -14,7 +14,6 @@ from ckptsvc.storage.output_files import sync
 
 from ..errors import CheckpointError
 from ..sharding.model import ShardedModel
-from ..sharding.shard import shard_of
 from .coordinator import Coordinator
 from .loading import LoadOptions, load
 from .saving import Saver
@@ -53,11 +52,8 @@ class Checkpointer:
         self.saver.join()
         if model.dp_group.size != dist.get_world_size():
             raise CheckpointError("With an mpu no rank can gather the full model. Use save_checkpoint.")
-        live = model.module.state_dict(keep_vars=True)
-        frozen = {name for name, value in live.items() if shard_of(value) and not value.requires_grad}
-        state = model.full_state_dict() or {}
-        kept = {name: value for name, value in state.items() if not (exclude_frozen and name in frozen)}
-        self._coordinator.run(f"Saving {path}", first=lambda _: _write_state_dict(kept, path))
+        state = model.full_state_dict(exclude_frozen) or {}
+        self._coordinator.run(f"Saving {path}", first=lambda _: write_state_dict(state, path))
 
 
 def as_folder(path: str | os.PathLike[str]) -> str:
@@ -66,7 +62,7 @@ def as_folder(path: str | os.PathLike[str]) -> str:
     return os.path.abspath(os.path.expanduser(path))
 
 
-def _write_state_dict(state: dict[str, Any], path: str) -> None:
+def write_state_dict(state: dict[str, Any], path: str) -> None:
     folder, name = os.path.split(path)
     with DiskTransaction(folder, [name]) as transaction:
         staged = transaction.path(name)

@@ -43,7 +43,7 @@ class GatherHooks:
         self.used: set[Shard] = set()
         """The parameters that were gathered since the last micro-batch ended."""
         self._before_forward = before_forward
-        self._saved = SavedWeights(fetcher, self._values_in_backward)
+        self.saved_weights = SavedWeights(fetcher, self.values_in_backward)
         self._calls: list[_Call] = []
         self._held: dict[PartitionedShard, _Held] = {}
         self._held_for_backward: dict[PartitionedShard, None] = {}
@@ -87,7 +87,7 @@ class GatherHooks:
         elif needs_memory or (_inside_autograd_function() and not autograd_is_running()):
             self._hold_for_backward([shard])
         else:
-            full = self._values_in_backward(shard)
+            full = self.values_in_backward(shard)
             attach: Any = _AttachGradient.apply
             return attach(placeholder, full) if placeholder.requires_grad and torch.is_grad_enabled() else full
         return shard.param if placeholder is shard.param else shard.param.detach()
@@ -120,11 +120,11 @@ class GatherHooks:
                 self._maybe_alone = not self._before_forward(module)
                 self.fetcher.begin_pass(None if self._maybe_alone else module)
                 self._awaits_backward = self._awaits_backward or torch.is_grad_enabled()
-        call = _Call(module, self._saved.scope())
+        call = _Call(module, self.saved_weights.scope())
         call.saved_tensor_hooks.__enter__()
         self._calls.append(call)
         if shards := _partitioned(parameters_to_gather(module)):
-            self._hold_for_call(shards, recompute=self._saved.are_delegated())
+            self._hold_for_call(shards, recompute=self.saved_weights.are_delegated())
         call.first_node = torch._C._autograd._get_sequence_nr()
 
     def _post_forward(self, module: nn.Module, args: Any = None, output: Any = None) -> Any:
@@ -145,7 +145,7 @@ class GatherHooks:
 
     def _needed_in_backward(self, call: _Call) -> list[PartitionedShard]:
         """This must not depend on which weights this rank saved for backward: other ranks may have saved others."""
-        if not call.marked or self._saved.are_delegated():  # a checkpoint's recomputation gathers them itself
+        if not call.marked or self.saved_weights.are_delegated():  # a checkpoint's recomputation gathers them itself
             return []
         if type(call.module).forward is nn.Embedding.forward:
             return []
@@ -210,7 +210,7 @@ class GatherHooks:
         for shard in shards:
             self.fetcher.release(shard)
 
-    def _values_in_backward(self, shard: PartitionedShard) -> Tensor:
+    def values_in_backward(self, shard: PartitionedShard) -> Tensor:
         """The full weight, gathered for this one use unless it is held."""
         if shard in self._held:
             return self._held[shard].full.detach()

@@ -128,19 +128,22 @@ class ShardedModel:
             with explaining_failure("gathering", (shard.name for shard in batch)):
                 self.shard_group.all_gather([shard.replica for shard in batch])()
 
-    def full_state_dict(self) -> dict[str, Any] | None:
+    def full_state_dict(self, exclude_frozen: bool = False) -> dict[str, Any] | None:
         """The module's state dict with full weights, on the CPU of data-parallel rank 0. None elsewhere. Collective."""
         keep = self.dp_group.rank == 0
-        shards = list(self.shards.values())
+        shards = [shard for shard in self.shards.values() if shard.param.requires_grad or not exclude_frozen]
         gathered = zip(shards, gather_full([(shard, shard.weight) for shard in shards]), strict=True)
         weights = {shard: full.to("cpu", copy=True) for shard, full in gathered if keep}
         if not keep:
             return None
         state = self.module.state_dict(keep_vars=True)
-        for name, value in state.items():
-            if isinstance(value, Tensor):
-                shard = shard_of(value)
-                state[name] = value.detach().to("cpu", copy=True) if shard is None else weights[shard]
+        for name, value in list(state.items()):
+            if (shard := shard_of(value)) is None:
+                state[name] = value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else value
+            elif shard in weights:
+                state[name] = weights[shard]
+            else:
+                del state[name]
         return state
 
     def _before_forward(self, module: nn.Module) -> bool:

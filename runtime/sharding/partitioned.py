@@ -77,6 +77,7 @@ class PartitionedShard(Shard):
         backend: OffloadBackend,
     ) -> None:
         super().__init__(param, name, shard_group)
+        self._backend = backend
         self.weight = backend.allocate(self.split.shard_numel, dtype)
         self.weight.write(fragment)
         self.gatherer: Gatherer | None = None
@@ -125,6 +126,14 @@ class PartitionedShard(Shard):
         self.unregister()
         return full
 
+    def copy_of_param(self) -> Tensor:
+        """A new partitioned parameter with the same values. Each rank copies its own shard, without communication."""
+        param = torch.nn.Parameter(self.placeholder_data, self.param.requires_grad)
+        weight = self.weight
+        shard = PartitionedShard(param, self.name, self.shard_group, weight.read(), weight.dtype, self._backend)
+        shard.dp_group = self.dp_group
+        return param
+
     def _become_placeholder(self) -> None:
         self.param.data = self.placeholder_data
         self.param.__class__ = _intercepting(self._own_class)
@@ -149,7 +158,7 @@ def _intercepting(own_class: type) -> type:
     members = {
         "_is_placeholder": True,
         "ds_id": property(lambda self: id(self._zero.shard)),
-        "ds_status": ZeroParamStatus.NOT_AVAILABLE,
+        "ds_status": property(lambda self: ZeroParamStatus.NOT_AVAILABLE),
         "__torch_function__": classmethod(_intercept),
         "__repr__": lambda self: f"Partitioned parameter of shape {tuple(self.shape)} and dtype {self.dtype}",
         "__reduce_ex__": lambda self, protocol: _refuse(self._zero.shard, "saving it"),
@@ -160,8 +169,10 @@ def _intercepting(own_class: type) -> type:
 
 def _deepcopy(placeholder: Tensor, memo: dict[int, Any]) -> Any:
     shard = shard_of_placeholder(placeholder)
-    if shard.owner is not None or not active_inits or placeholder is not shard.param:
+    if shard.owner is not None or placeholder is not shard.param:
         return _refuse(shard, "copying it")
+    if not active_inits:  # PEFT copies the modules in `modules_to_save`
+        return shard.copy_of_param() if shard._own_class is torch.nn.Parameter else _refuse(shard, "copying it")
     active_inits[-1].make_plain([shard], [])  # models clone layers, as nn.TransformerEncoder does
     clone = copy.deepcopy(placeholder, memo)
     active_inits[-1].track(clone)
@@ -218,6 +229,8 @@ def _without_gather(name: str, shard: PartitionedShard, func: Callable[..., Any]
         view._zero = args[0]._zero
         view.__class__ = _intercepting(Tensor)
         return view
+    if name in _CONVERSIONS and _probe(func, args, kwargs).dtype == shard.placeholder_data.dtype:
+        return args[0]  # `module.cpu()`, as Lightning calls after training: the config decides where shards are stored
     if name in ("copy_", "data=") and isinstance(args[1], Tensor) and not is_placeholder(args[1]):
         source = args[1]
         if name == "copy_" or _can_replace(shard, source):
@@ -232,11 +245,20 @@ def _can_replace(shard: PartitionedShard, source: Any) -> bool:
 
 def _convert_without_values(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """The result of `param.to(...)` if that changes nothing, or of `x.to(param)`; otherwise None."""
-    probes = [_unintercepted(Tensor.new_empty, (arg, 0), {}) if is_placeholder(arg) else arg for arg in args]
+    probes = _emptied(args)
     if not is_placeholder(args[0]):
         return _unintercepted(func, probes, kwargs)
     result = _unintercepted(func, probes, kwargs)
     return args[0] if result is probes[0] else result if isinstance(result, str) else None
+
+
+def _probe(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """The result of a conversion on an empty tensor like the placeholder."""
+    return _unintercepted(func, _emptied(args), kwargs)
+
+
+def _emptied(args: Any) -> list[Any]:
+    return [_unintercepted(Tensor.new_empty, (arg, 0), {}) if is_placeholder(arg) else arg for arg in args]
 
 
 def _call_with(values_of: Callable[[Tensor], Any], func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -256,7 +278,7 @@ def shard_of_placeholder(placeholder: Any) -> PartitionedShard:
 
 def _refuse(shard: PartitionedShard, action: str) -> NoReturn:
     if action in _CONVERSIONS:
-        hint = "Set the dtype in the config, and leave the device to initialize."
+        hint = "Set the dtype in the config."
     elif shard.owner is None:
         hint = (
             "If this code builds or changes the model, as get_peft_model does, move it inside zero.Init. Otherwise "

@@ -42,14 +42,14 @@ class SavedWeights:
         """The context for any code that computes with gathered weights."""
         active = torch._C._autograd._top_saved_tensors_default_hooks(False)
         if active is None:
-            return saved_tensors_hooks(self._pack, self._unpack)
+            return saved_tensors_hooks(self.pack, self.unpack)
         pack, unpack = active
         if isinstance(pack, _PackAlias) or getattr(pack, "__self__", None) is self:
             return nullcontext()
         # Only the innermost hooks run, and these (activation checkpointing, for one) must see every tensor.
         return saved_tensors_hooks(_PackAlias(pack), unpack)
 
-    def _pack(self, tensor: Tensor) -> Any:
+    def pack(self, tensor: Tensor) -> Any:
         if is_placeholder(tensor):
             return tensor  # a custom Function can save a parameter that nothing has gathered
         shard = self._fetcher.shard_viewed_by(tensor)
@@ -57,7 +57,7 @@ class SavedWeights:
             return _WeightView(shard, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
         return _Activation(tensor.detach(), tensor._version)
 
-    def _unpack(self, saved: Any) -> Tensor:
+    def unpack(self, saved: Any) -> Tensor:
         if isinstance(saved, _Activation):
             if saved.tensor._version != saved.version:  # hooks switch off autograd's own check
                 raise RuntimeError(

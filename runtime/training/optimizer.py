@@ -3,10 +3,12 @@
 import copy
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from ..errors import PhaseError
 from ..lr_schedules import set_hyperparameters
+from ..offload import FlatBuffer
 from ..sharding.shard import Shard
 from .trainer import Trainer
 
@@ -67,8 +69,8 @@ class ZeroOptimizer(Optimizer):
             "loss_scaler": trainer.scaler.state_dict(),
             "shards": {
                 shard.name: {
-                    "master": shard.master.read().clone(),
-                    "state": {key: buffer.read().clone() for key, buffer in shard.state.items()},
+                    "master": self._for_state_dict(shard.master),
+                    "state": {key: self._for_state_dict(buffer) for key, buffer in shard.state.items()},
                     "scalars": copy.deepcopy(shard.scalars),
                 }
                 for shard in trainer.model.shards.values()
@@ -97,6 +99,9 @@ class ZeroOptimizer(Optimizer):
             set_hyperparameters(group, settings)
         trainer.scaler.load_state_dict(state_dict["loss_scaler"])
         model.gather_replicas(shards)
+
+    def _for_state_dict(self, buffer: FlatBuffer) -> Tensor:
+        return buffer.read().clone()
 
     def _fits(self, saved: dict[str, Any], shards: list[Shard]) -> bool:
         shard_group = self._trainer.model.shard_group

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import runtime
 from runtime import utils, zero
-from tests.runtime.meters import LiveBytes
+from tests.runtime.meters import LiveBytes, counting_traffic
 from tests.runtime.ranks import Logged
 from tests.runtime.reference import (
     STAGES,
@@ -64,6 +64,21 @@ def test_init_builds_the_model_that_rank_0_would(ranks, kind, stage):
 
 def test_init_straight_to_nvme(ranks, tmp_path):
     ranks(2).run(built_under_init, "gpt2", 3, tmp_path)
+
+
+def copied_before_initialize():
+    reference = Reference(seeded(EdgeCases))
+    with zero.Init():
+        original = seeded(EdgeCases)
+    with counting_traffic() as count:
+        model = copy.deepcopy(original)
+    assert count.calls == 0
+    train_and_compare(start(model, settings(3)), reference)
+    assert_close(gathered_state(original), seeded(EdgeCases).state_dict())
+
+
+def test_a_copy_before_initialize_stays_partitioned(ranks):
+    ranks(2).run(copied_before_initialize)
 
 
 def late_write():
