@@ -3,7 +3,7 @@
 from ._version import __version__
 from .checkpoint import Checkpoint, open
 from .client import Client
-from .conversion import convert
+from .conversion import average, convert
 from .errors import (
     AccessDenied,
     CkptsvcError,
@@ -33,6 +33,7 @@ __all__ = [
     "Unsupported",
     "UsageError",
     "__version__",
+    "average",
     "convert",
     "diff",
     "open",

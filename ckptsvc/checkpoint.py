@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
 from . import descriptions
@@ -45,7 +44,7 @@ def open(
 
 def read_options(options: ExportOptions) -> ReadOptions:
     """The part of the options that formats need."""
-    return ReadOptions(**{field.name: getattr(options, field.name) for field in fields(ReadOptions)})
+    return ReadOptions.of(options)
 
 
 class Checkpoint:

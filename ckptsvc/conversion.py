@@ -1,22 +1,26 @@
-"""`ckptsvc.convert`, and `save_state`, which exports one parameter for `ckptsvc get`."""
+"""`ckptsvc.convert`, `ckptsvc.average`, and `save_state`, which exports one parameter for `ckptsvc get`."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 from .checkpoint import Checkpoint, read_options
 from .errors import DamagedCheckpoint, UsageError
 from .export import report as reports
 from .export.assets import Assets, find_assets
 from .export.destination import Destination
+from .export.inputs import Inputs, find_inputs
 from .export.plan import Plan, plan_export, plan_parameter, require_optimizer_state
 from .export.report import Report
 from .export.write import WriteOptions, write
 from .formats import Source, open_source
 from .formats.safetensors.conventions import SUFFIX
-from .options import OPTIONS, ExportOptions, PathLike, as_path, parse_rows
+from .options import OPTIONS, ExportOptions, PathLike, as_path, as_tuple, parse_rows
 from .planned import PlannedFiles
 from .progress import Progress
 from .reading import UnreadBytes
@@ -48,6 +52,12 @@ def convert(
     max_shard_size: int | str | None = None,
     key: str | None = None,
     keep_fp32: str | Iterable[str] = (),
+    base: PathLike | None = None,
+    merge_lora: bool = False,
+    dequantize: bool = False,
+    last: int | None = None,
+    weights: str | Iterable[float] = "uniform",
+    average_with: Iterable[PathLike] = (),
     overwrite: bool = False,
     fsync: bool = True,
     dry_run: bool = False,
@@ -60,36 +70,80 @@ def convert(
     may be called from any thread, but never concurrently. If it raises, the conversion stops and leaves no output.
     """
     options = ExportOptions.of(locals())
+    return _convert([source], output, tag, step, options, overwrite, WriteOptions(fsync, dry_run, scheduler, progress))
+
+
+def average(
+    sources: PathLike | Iterable[PathLike],
+    output: PathLike,
+    *,
+    last: int | None = None,
+    weights: str | Iterable[float] = "uniform",
+    tag: str | None = None,
+    step: int | None = None,
+    overwrite: bool = False,
+    fsync: bool = True,
+    dry_run: bool = False,
+    scheduler: str | None = None,
+    progress: Progress | None = None,
+    **options: Any,
+) -> Report:
+    """Write the mean of several `sources`, or of the `last` steps of one run. `options` are as for `convert`.
+
+    `weights` is "uniform", "linear" or a number for each source, from the oldest step to the newest.
+    """
+    if unknown := [name for name in options if name not in OPTIONS]:
+        raise TypeError(f"average() got an unexpected keyword argument {unknown[0]!r}")
+    paths, given = as_tuple(sources), ExportOptions.of({**options, "last": last, "weights": weights})
+    if not paths or (len(paths) == 1 and last is None and not given.average_with):
+        raise UsageError(f"Give at least two sources, or one run with {option('last')}.", option="last")
+    given = replace(given, average_with=(*given.average_with, *map(as_path, paths[:-1])))
+    return _convert(paths, output, tag, step, given, overwrite, WriteOptions(fsync, dry_run, scheduler, progress))
+
+
+def _convert(
+    sources: Sequence[PathLike],
+    output: PathLike,
+    tag: str | None,
+    step: int | None,
+    options: ExportOptions,
+    overwrite: bool,
+    how: WriteOptions,
+) -> Report:
     _refuse_other_formats(as_path(output))
     path = output_path(output)
     to = Destination(path, overwrite, one_file=path.endswith(SUFFIX))
-    if to.one_file and (name := next((name for name in options.given if OPTIONS[name].needs_folder), None)):
+    ignored = "assets_from" if options.combines else None  # it may have settings, such as LoRA's
+    if to.one_file and (name := next((n for n in options.given if OPTIONS[n].needs_folder and n != ignored), None)):
         raise UsageError(f"{path} is one file, and {option(name)} needs a folder. Name a folder.", option=name)
     store = Store()
-    opened = open_source(store, as_path(source), tag, step, read_options(options))
-    assets = _assets_for(to, store, opened, options)
-    return export(store, opened, assets, options, to, WriteOptions(fsync, dry_run, scheduler, progress))
+    opened = [open_source(store, as_path(source), tag, step, read_options(options)) for source in sources]
+    return export(store, find_inputs(store, opened, options, find=partial(_assets_for, to)), to, how)
 
 
-def _assets_for(to: Destination, store: Store, source: Source, options: ExportOptions) -> Assets:
-    if not to.one_file:
-        return find_assets(store, source.asset_dirs, options)
+def _assets_for(
+    to: Destination, store: Store, folders: Sequence[str], options: ExportOptions, base_dirs: Sequence[str]
+) -> Assets:
+    if not to.one_file or options.combines:
+        return find_assets(store, folders, options, base_dirs)
     if options.adapter:  # no asset is copied, but the configs tell whether the embeddings were resized
         with contextlib.suppress(DamagedCheckpoint):
-            return find_assets(store, source.asset_dirs, options)
+            return find_assets(store, folders, options)
     return Assets()
 
 
-def export(
-    store: Store, source: Source, assets: Assets, options: ExportOptions, to: Destination, how: WriteOptions
-) -> Report:
-    """Convert a source that is already open."""
+def export(store: Store, inputs: Inputs, to: Destination, how: WriteOptions) -> Report:
+    """Convert inputs that are already open."""
+    for source, _ in inputs.all:
+        to.refuse_source(source)
+    options, (source, assets) = inputs.options, inputs.combined()
     if options.optimizer:
         require_optimizer_state(store, source)
     plan = plan_export(source.catalog, options, assets, os.path.basename(to.path) if to.one_file else None)
     is_subset = options.include or options.exclude or options.adapter
     report = _run(store, source, plan, to, UnreadBytes.READ_IF_CHEAP if is_subset else UnreadBytes.READ, how)
     lacks_config = not to.one_file and not options.adapter and assets.configs.model is None
+    report.notes[:0] = reports.input_notes(inputs)
     report.notes.extend(reports.conversion_notes(plan, options, lacks_config))
     return report
 
@@ -111,6 +165,7 @@ def save_state(
     row_slice = None if rows is None else parse_rows(rows)
     plan = plan_parameter(checkpoint._catalog, name, os.path.basename(path), states, row_slice, dtype)
     to = Destination(path, overwrite, one_file=True)
+    to.refuse_source(checkpoint._source)
     return _run(checkpoint._store, checkpoint._source, plan, to, UnreadBytes.READ_IF_CHEAP, WriteOptions(fsync))
 
 
@@ -131,7 +186,6 @@ def _refuse_other_formats(output: str) -> None:
 
 def _run(store: Store, source: Source, plan: Plan, to: Destination, unread: UnreadBytes, how: WriteOptions) -> Report:
     catalog = source.catalog
-    to.refuse_source(source)
     written = write(store, catalog, PlannedFiles.of(plan.files), to, unread, how)
     return Report(
         source=catalog.path,

@@ -36,6 +36,7 @@ class Option(NamedTuple):
     metavar: str | None = None
     choices: tuple[str, ...] = ()
     is_path: bool = False  # a server takes paths only in jobs, and only under its roots
+    is_model: bool = False  # a path that is read as a checkpoint; a server takes a checkpoint's id too, also in a query
     for_reading: bool = False  # it decides how the source is read, so commands that export nothing take it too
     needs_folder: bool = False  # it makes no sense for an export to a single file
 
@@ -46,6 +47,9 @@ class Option(NamedTuple):
     @property
     def is_list(self) -> bool:
         return isinstance(self.default, tuple)
+
+
+_MODEL = {"is_path": True, "is_model": True}
 
 
 def _declare(default: Any, help: str, metavar: str | None = None, **more: Any) -> Any:
@@ -82,6 +86,14 @@ class ExportOptions:
         None, "which state dict or model to read, such as ema, if there are several", "NAME", for_reading=True
     )
     keep_fp32: tuple[str, ...] = _declare((), "write the tensors whose names match in fp32, whatever the dtype", "GLOB")
+    base: str | None = _declare(
+        None, "take the weights, config and tokenizer that the run lacks from this model", "SRC", **_MODEL
+    )
+    merge_lora: bool = _declare(False, "merge a LoRA adapter into the weights, as PEFT's merge_and_unload does")
+    dequantize: bool = _declare(False, "turn block-scaled FP8 weights into the dtype")
+    last: int | None = _declare(None, "average this many steps of the run, ending with the chosen one", "N")
+    weights: str = _declare("uniform", "an average's weights, from oldest to newest", "uniform|linear|W1,W2,...")
+    average_with: tuple[str, ...] = _declare((), "average with this model too", "SRC", **_MODEL)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", dtype_name(self.dtype))
@@ -93,6 +105,42 @@ class ExportOptions:
                 choices = " or ".join(map(repr, declared.choices))
                 raise UsageError(f"{option(name)} takes {choices}, not {value!r}.", option=name)
         _ = self.float_type, self.renames, self.shard_bytes  # each raises if its option is invalid
+        self._check_combining()
+
+    def _check_combining(self) -> None:
+        if self.last is not None:
+            if not re.fullmatch("[1-9][0-9]{0,2}", str(self.last)):
+                raise UsageError(f"{option('last')} takes a number from 1 to 999, not {self.last!r}.", option="last")
+            object.__setattr__(self, "last", int(self.last))
+        if not isinstance(self.weights, str):  # numbers, from Python
+            object.__setattr__(self, "weights", ",".join(map(str, self.weights)))
+        if self.weights not in ("uniform", "linear"):
+            _parse_weights(self.weights)
+        if self.optimizer and not self.keeps_optimizer:
+            raise UsageError(
+                f"Merged or averaged weights have no optimizer state. Leave out {option('optimizer')}.",
+                option="optimizer",
+            )
+        if self.merge_lora and self.adapter:
+            raise UsageError(f"Give either {option('merge_lora')} or {option('adapter')}, not both.", option="adapter")
+
+    @property
+    def keeps_optimizer(self) -> bool:
+        """Whether the run's optimizer state still belongs to the weights that are exported."""
+        return not (self.merge_lora or self.last or self.average_with)
+
+    @property
+    def combines(self) -> bool:
+        """Whether the export takes more from its inputs than the tensors of one checkpoint, as they are stored."""
+        return self.base is not None or self.dequantize or not self.keeps_optimizer
+
+    def weights_of(self, count: int) -> list[float]:
+        """For an average of `count` sources. They are not yet divided by their sum."""
+        if self.weights in ("uniform", "linear"):
+            return [1.0 if self.weights == "uniform" else index + 1.0 for index in range(count)]
+        if len(weights := _parse_weights(self.weights)) != count:
+            raise UsageError(f"{option('weights')} has {len(weights)} numbers for {count} sources.", option="weights")
+        return weights
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any]) -> ExportOptions:
@@ -140,7 +188,11 @@ class ExportOptions:
 
 OPTIONS: dict[str, Option] = {declared.name: declared.metadata["option"] for declared in fields(ExportOptions)}
 # The options of a download. The name of the requested file decides whether it holds optimizer state.
-QUERY_OPTIONS = {name: declared for name, declared in OPTIONS.items() if not declared.is_path and name != "optimizer"}
+QUERY_OPTIONS = {
+    name: declared
+    for name, declared in OPTIONS.items()
+    if (declared.is_model or not declared.is_path) and name != "optimizer"
+}
 
 
 def as_tuple(values: Any) -> tuple[Any, ...]:
@@ -179,6 +231,20 @@ def _parse_size(size: int | str) -> int:
     raise UsageError(
         f"{size!r} is not a size. Give a positive number of bytes, or one like 500MB or 5GB.", option="max_shard_size"
     )
+
+
+def _parse_weights(text: str) -> list[float]:
+    try:
+        weights = [float(word) for word in text.strip(" ,").split(",")]
+    except ValueError:
+        weights = []
+    if not all(0 <= weight < 1e100 for weight in weights) or sum(weights) < 1e-100:
+        raise UsageError(
+            f"{option('weights')} takes uniform, linear or numbers such as 1,2,0.5, not {text!r}. No number may be "
+            "negative, and one must be above 0.",
+            option="weights",
+        )
+    return weights
 
 
 def _parse_rename(entry: str | Iterable[str]) -> tuple[str, str]:

@@ -103,6 +103,9 @@ class Catalog:
     keys: tuple[str, ...] = ()  # all that it holds, where there are several
     adapter_config: Mapping[str, Json] | None = None  # PEFT's, if the trainer records it in a form of its own
     float_dtype: DType | None = None  # what float weights are written as; set by the cast transform
+    # These two are set where a catalog is computed from several, as by an average.
+    inputs_version: str = ""  # a hash of the inputs and of how they are combined
+    metadata: Mapping[str, str] = field(default_factory=dict)  # for the headers of its export
 
     def __post_init__(self) -> None:
         if len(self.parameters) > limits.TENSORS:
@@ -124,7 +127,7 @@ class Catalog:
     def version(self) -> str:
         """Changes whenever one of the files does."""
         identities = [(file.name, file.size, file.modified_ns, file.inode) for file in self.files + self.consulted]
-        return hashlib.sha256(repr(identities).encode()).hexdigest()
+        return hashlib.sha256((repr(identities) + self.inputs_version).encode()).hexdigest()
 
     def parameter(self, name: str) -> Parameter:
         if name in self.parameters:

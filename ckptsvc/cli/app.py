@@ -15,6 +15,7 @@ def main() -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):  # clean up as on Ctrl-C, so that no partial output stays
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, lambda number, _: sys.exit(128 + number))
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's own threads would only compete with the writer's
     if sys.stdout is None:  # closed by the shell
         sys.stdout = open(os.devnull, "w")  # noqa: SIM115
     sys.exit(run(sys.argv[1:]))

@@ -106,9 +106,9 @@ def add_options(parser: ArgumentParser, title: str, names: Iterable[str]) -> Non
             add(default=declared.default, metavar=metavar, help=f"{declared.help} (default: {declared.default})")
 
 
-def add_source(parser: ArgumentParser, options: Iterable[str] = READING) -> None:
+def add_source(parser: ArgumentParser, options: Iterable[str] = READING, nargs: str | None = None) -> None:
     about = "a run folder, a step folder, a Trainer's output folder, a shard, safetensors, or any of them in a bucket"
-    parser.add_argument("source", metavar="SRC", help=about)
+    parser.add_argument("source", metavar="SRC", nargs=nargs, help=about)
     add = parser.add_argument_group("which step").add_argument
     add("--tag", metavar="T", help="take the step in the folder of this name")
     add("--step", type=int, metavar="N", help="take the step of this number")

@@ -1,7 +1,8 @@
-"""`ckptsvc convert` and `ckptsvc get`."""
+"""`ckptsvc convert`, `average` and `get`."""
 
 import time
 from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
 
 from .. import conversion
 from ..export.report import Report
@@ -16,6 +17,12 @@ def register(commands: arguments.Commands) -> None:
     about = "Write a checkpoint's weights, and optionally its optimizer state, as safetensors."
     parser = commands.add("convert", _convert, about, "runs/a model --dtype bf16")
     arguments.add_source(parser)
+    parser.add_argument("output", metavar="OUT", help="a folder, or one file if it ends in .safetensors")
+    add_conversion(parser)
+
+    about = "Write the mean of a run's last steps, or of several checkpoints of one model."
+    parser = commands.add("average", _average, about, "runs/a model --last 5 --dtype bf16")
+    arguments.add_source(parser, nargs="+")
     parser.add_argument("output", metavar="OUT", help="a folder, or one file if it ends in .safetensors")
     add_conversion(parser)
 
@@ -47,11 +54,15 @@ def _add_writing(parser: ArgumentParser) -> None:
     add("--no-fsync", dest="fsync", action="store_false", help="do not wait for the disk: unsafe if the power fails")
 
 
-def _convert(args: Namespace) -> None:
+def _average(args: Namespace) -> None:
+    _convert(args, conversion.average)
+
+
+def _convert(args: Namespace, convert: Callable[..., Report] = conversion.convert) -> None:
     began = time.perf_counter()
-    options = {name: value for name, value in vars(args).items() if name != "json"}
+    options = {name: value for name, value in vars(args).items() if name not in ("source", "json")}
     with terminal.progress_bar("Converting") as progress:
-        report = conversion.convert(**options, progress=progress)
+        report = convert(args.source, **options, progress=progress)
     _show(report, time.perf_counter() - began, args.json)
 
 

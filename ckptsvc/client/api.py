@@ -141,7 +141,8 @@ class Client:
     def files(self, checkpoint: str, *, dtype: str = "fp32", allow_missing: bool = False, **options: Any) -> list[Json]:
         """The `name` and `size` of each file that `convert` would write with `optimizer=True`.
 
-        `options` are the other keywords of `convert` that decide what an export holds, except paths.
+        `options` are the other keywords of `convert` that decide what an export holds, except paths. `base` and
+        `average_with` take checkpoint ids.
         """
         query = _export_query(dtype=dtype, allow_missing=allow_missing, **options)
         return self._all(_url("checkpoints", checkpoint, "files"), **query)
@@ -265,9 +266,7 @@ class Client:
             headers = {"Range": f"bytes={start}-", "If-Range": sink.etag} if start and sink.etag else {}
             with self._response("GET", url, query, headers=headers) as response:
                 if "etag" not in response.headers or "content-disposition" not in response.headers:
-                    raise _unexpected_response(
-                        response
-                    )  # such as a proxy's login page, which must not be saved as the file
+                    raise _unexpected_response(response)  # such as a proxy's login page
                 resumed = response.status_code == 206
                 if resumed and not _continues(response, start, sink.etag):
                     sink.restart(0, "")  # a proxy may honour Range but ignore If-Range
@@ -358,6 +357,8 @@ def _job_id(job: str | Json) -> str:
 
 def _with_lists(options: Json) -> Json:
     """Turn a single value or a mapping into a list, for the options that take a list."""
+    if not isinstance(weights := options.get("weights", ""), str):
+        options = options | {"weights": ",".join(map(str, weights))}
     return options | {
         name: ["=".join(entry) if isinstance(entry, tuple) else entry for entry in as_tuple(value)]
         for name, value in options.items()

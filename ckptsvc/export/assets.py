@@ -6,7 +6,7 @@ import contextlib
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +25,8 @@ from ..wording import option, some
 CONFIG = "config.json"
 MODULES = "modules.json"  # lists the modules of a sentence-transformers model, each with its folder
 _GENERATION_CONFIG = "generation_config.json"
+_VOCABULARY = re.compile(r"(tokenizer|vocab|tekken)\.json|(vocab|merges)\.txt|.+\.(model|tiktoken|spm)")
+_SPECIAL_TOKENS = ("special_tokens_map.json", "added_tokens.json")
 _DEEPSPEED_KEYS = {"zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu"}
 _LEVELS_TO_SEARCH = 4  # above the run, for a base model that the adapter's config names by a relative path
 
@@ -58,8 +60,8 @@ class Assets:
         ]
 
 
-def find_assets(store: Store, folders: Sequence[str], options: ExportOptions) -> Assets:
-    """`folders` are those beside the checkpoint, nearest first. `assets_from` is searched before them."""
+def find_assets(store: Store, folders: Sequence[str], options: ExportOptions, base_dirs: Sequence[str] = ()) -> Assets:
+    """`folders` are those beside the checkpoint, nearest first. `assets_from` comes before them, and the base after."""
     search = _Search(store)
     given = None if options.assets_from is None else store.absolute(options.assets_from)
     if given is not None:
@@ -71,12 +73,16 @@ def find_assets(store: Store, folders: Sequence[str], options: ExportOptions) ->
                 "assets_not_found",
                 option="assets_from",
             )
-    given_config = search.config
+    given_config: Mapping[str, Any] | None = search.config
     for folder in folders:
         search.add_folder(folder, has_this_step=folder == folders[0])
     adapter_file = search.files.pop(ADAPTER_CONFIG, None)
+    if base_dirs:
+        of_base = find_assets(store, base_dirs, ExportOptions())
+        search.add_base(of_base)
+        given_config = of_base.configs.model or given_config
     configs = Configs(search.config)
-    if options.adapter and adapter_file is not None:
+    if (options.adapter or options.merge_lora) and adapter_file is not None:
         adapter = _read_object(store, adapter_file)
         base = adapter.get("base_model_name_or_path")
         base = base if isinstance(base, str) else None
@@ -105,6 +111,15 @@ class _Search:
         self._add(folder, [*self._files_in(folder), *self._files_in(folder, TEMPLATES)])
         if MODULES in self.files and not had_modules:
             self._add_modules(folder, has_this_step)
+
+    def add_base(self, base: Assets) -> None:
+        """A run's own tokenizer is not mixed with the base's files, which lack any tokens that the run added."""
+        has_tokenizer = "tokenizer_config.json" in self.files and any(map(_VOCABULARY.fullmatch, self.files))
+        for name, file in base.files.items():
+            if not (has_tokenizer and (_VOCABULARY.fullmatch(name) or name in _SPECIAL_TOKENS)):
+                self.files.setdefault(name, file)
+        self.config = self.config or (None if base.configs.model is None else dict(base.configs.model))
+        self.warnings += base.warnings
 
     def _add_modules(self, folder: str, has_this_step: bool) -> None:
         """Weights, such as a Dense module's, are copied only from the folder that the model itself is read from."""

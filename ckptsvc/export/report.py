@@ -9,6 +9,7 @@ from ..catalog import DType
 from ..options import ExportOptions
 from ..transforms.cast import QUANTIZED, REQUESTED
 from ..wording import byte_size, counted, option, some
+from .inputs import Inputs
 from .plan import Plan
 
 _16_BIT = (DType.BF16, DType.F16)
@@ -38,6 +39,15 @@ class Report:
 def from_16_bit(plan: Plan) -> list[str]:
     weights = (p for p in plan.catalog.stored if p.kind != "buffer" and p.weight.dtype in _16_BIT)
     return [p.name for p in weights if p.fixed_dtype is None or p.fixed_dtype.reason != QUANTIZED]
+
+
+def input_notes(inputs: Inputs) -> list[str]:
+    notes = [f"The base is {inputs.base.source.catalog.path}."] if inputs.base else []
+    if len(inputs.steps) > 1:
+        weights = inputs.options.weights_of(len(inputs.steps))
+        for (source, _), weight in zip(inputs.steps, weights, strict=True):
+            notes.append(f"Averaged {source.catalog.path}, with the weight {weight / sum(weights):.4g}.")
+    return notes
 
 
 def conversion_notes(plan: Plan, options: ExportOptions, lacks_config: bool) -> list[str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
 from ..catalog import Catalog, Checksums, Json, Tensor
@@ -22,6 +22,10 @@ class ReadOptions:
     tp_rules: str | None = None  # the path of a file that says how tensor-parallel pieces join
     key: str | None = None  # which of several state dicts or models to read
     allow_missing: bool = False  # if the fp32 masters were deleted, read the 16-bit weights
+
+    @classmethod
+    def of(cls, options: ExportOptions) -> ReadOptions:
+        return cls(**{field.name: getattr(options, field.name) for field in fields(cls)})
 
 
 DEFAULT_READ_OPTIONS = ReadOptions()

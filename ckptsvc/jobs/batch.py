@@ -11,6 +11,7 @@ from .. import conversion
 from ..errors import CkptsvcError, DamagedCheckpoint, NotFound, UsageError
 from ..export.assets import find_assets, is_module_folder
 from ..export.destination import Destination
+from ..export.inputs import find_inputs
 from ..export.write import WriteOptions
 from ..formats import Step, one_model_of_each, walk
 from ..options import ExportOptions
@@ -76,16 +77,18 @@ class Batch:
         except CkptsvcError as error:
             return "waiting" if isinstance(error, _INCOMPLETE) else "failed", _failed(item, error)
         try:
-            assets = find_assets(store, source.asset_dirs, self.options)
-            version = versions.input_version(store, source, assets, self.options)
+            inputs = find_inputs(store, [source], self.options)
+            version = versions.input_version(store, inputs)
             if last and last.result.input_version == version and _output_is_unchanged(store, last):
                 return "skipped", last
             if is_own_output and last and last.state == "succeeded":
                 is_own_output = not versions.holds_other_tensors(store, item.output, last.result.output_version)
             item = replace(item, overwrite=self.overwrite or is_own_output)
             to = Destination(item.output, item.overwrite, one_file=False)
-            report = conversion.export(store, source, assets, self.options, to, WriteOptions(dry_run=True))
+            report = conversion.export(store, inputs, to, WriteOptions(dry_run=True))
         except CkptsvcError as error:
+            if error.code == "too_few_steps":  # one of a run's first steps, or its earlier ones were pruned
+                return "skipped", replace(item, result=Result(message="it has too few steps before it to average"))
             return "failed", _failed(item, error)
         result = replace(item.result, files=report.files, warnings=report.warnings)
         return "due", replace(item, bytes_total=report.size, result=result)

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from ..checkpoint import read_options
 from ..errors import NotFound
-from ..export.assets import Assets
+from ..export.inputs import Inputs
 from ..formats import Source, Step, open_step
 from ..formats.safetensors.conventions import ADAPTER, EXPORT_VERSION, MODEL, OPTIMIZER, stem_of
 from ..options import ExportOptions
@@ -24,9 +24,11 @@ def open_exactly(store: Store, path: str, options: ExportOptions) -> Source:
     return open_step(store, step, options=read_options(options))
 
 
-def input_version(store: Store, source: Source, assets: Assets, options: ExportOptions) -> str:
+def input_version(store: Store, inputs: Inputs) -> str:
+    options, (source, assets) = inputs.options, inputs.newest
     rules = options.tp_rules and store.file(options.tp_rules)
-    return _digest((EXPORT_VERSION, source.catalog.version, sorted(assets.files.items()), rules, options.given))
+    version = source.catalog.version + inputs.version
+    return _digest((EXPORT_VERSION, version, sorted(assets.files.items()), rules, options.given))
 
 
 def output_version(store: Store, folder: str, names: Iterable[str]) -> str:

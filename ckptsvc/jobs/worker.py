@@ -20,9 +20,9 @@ from typing import TYPE_CHECKING, Any
 
 from .. import conversion
 from ..errors import CkptsvcError
-from ..export.assets import find_assets
 from ..export.cluster import require_usable
 from ..export.destination import Destination
+from ..export.inputs import find_inputs
 from ..export.write import WriteOptions
 from ..options import ExportOptions
 from ..progress import Progress
@@ -164,8 +164,8 @@ def _convert(task: dict[str, Any], progress: Progress) -> Result:
     os.nice(task["niceness"])
     store, options = Store(task["roots"]), ExportOptions(**task["options"])
     source = versions.open_exactly(store, task["source"], options)
-    assets = find_assets(store, source.asset_dirs, options)
-    input_version = versions.input_version(store, source, assets, options)
+    inputs = find_inputs(store, [source], options)
+    input_version = versions.input_version(store, inputs)
     to = Destination(task["output"], task["overwrite"], one_file=False)
     how = WriteOptions(
         may_be_retry=True,
@@ -174,7 +174,7 @@ def _convert(task: dict[str, Any], progress: Progress) -> Result:
         progress=progress,
         before_commit=_ignore_sigterm,
     )
-    report = conversion.export(store, source, assets, options, to, how)
+    report = conversion.export(store, inputs, to, how)
     output_version = versions.output_version(Store(), to.path, report.files)
     return Result(report.files, report.warnings, input_version, output_version)
 

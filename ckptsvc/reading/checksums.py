@@ -16,6 +16,7 @@ from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from ..catalog import Checksums, Extent
 from ..storage import File, Reader, damaged
+from .computed import PreparedArrays
 from .read_ahead import ReadAheadCache
 
 _ALWAYS_CHEAP_BYTES = 64 << 10
@@ -45,8 +46,9 @@ class ChecksumVerifier:
         self._incomplete_limit = _MAX_INCOMPLETE
         self.checked_bytes = 0
         self.unchecked_bytes = 0
-        # It belongs here because only the readers that share this verifier may use data that it has counted.
+        # They belong here because only the readers that share this verifier may use data that it has counted.
         self.read_ahead = ReadAheadCache()
+        self.prepared = PreparedArrays()
 
     def count(self, file: File, offset: int, data: memoryview) -> None:
         """Add data that was read from `file` to the CRCs of the extents that it overlaps."""

@@ -7,7 +7,9 @@ be a large part of its time.
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from itertools import chain
+from typing import TYPE_CHECKING
 
 from ..catalog import Concatenated, DType, EvenSplit, SingleFile, Tensor
 from ..catalog.boxes import coordinates, dot, span
@@ -15,7 +17,11 @@ from ..catalog.view_layouts import Composite, PermutedRows, Strided, Subrange, V
 from ..storage import File, Reader
 from .checksums import ChecksumVerifier
 from .coalescing import ElementRange, coalesce
+from .computed import Computed, PreparedArrays
 from .read_ahead import LONG_RUN_BYTES, ReadAheadCache, run_numel, segments_of
+
+if TYPE_CHECKING:
+    from .operands import Operands
 
 BLOCK_BYTES = 1 << 20
 
@@ -51,9 +57,11 @@ class TensorReader:
             return 0
         from .casts import cast
 
-        if self._cast_buffer is None:
-            self._cast_buffer = memoryview(bytearray(BLOCK_BYTES))
-        per_block = BLOCK_BYTES // tensor.dtype.size
+        # Nothing is prefetched for a computed tensor, so for a bucket's large blocks it must read in large parts.
+        block_bytes = 8 * BLOCK_BYTES if len(out) > BLOCK_BYTES and _is_computed(tensor) else BLOCK_BYTES
+        if self._cast_buffer is None or len(self._cast_buffer) < block_bytes:
+            self._cast_buffer = memoryview(bytearray(block_bytes))
+        per_block = block_bytes // tensor.dtype.size
         overflows = 0
         for first in range(0, count, per_block):
             last = min(count, first + per_block)
@@ -71,12 +79,21 @@ class TensorReader:
         """Fill `out` in the tensor's own dtype. A view calls this again for its sources."""
         if not out:
             return
-        if (view := _as_view(tensor)) is None:
+        if isinstance(tensor.layout, Computed):
+            self._operands.run(tensor.layout.compute, start, out)
+        elif (view := _as_view(tensor)) is None:
             self._read_stored(tensor, start, out)
         elif segments := segments_of(view):
             self._read_ahead.read(view, start, out, segments, self._assemble)
         else:
             self._assemble(view, start, out)
+
+    @cached_property
+    def _operands(self) -> Operands:
+        from .operands import Operands
+
+        prepared = PreparedArrays() if self._verifier is None else self._verifier.prepared
+        return Operands(TensorReader(self.reader, self._verifier).read_into, prepared.get)
 
     def _assemble(self, view: Tensor, start: int, out: memoryview) -> None:
         layout, size = view.layout, view.dtype.size
@@ -136,6 +153,10 @@ def _as_view(tensor: Tensor) -> Tensor | None:
     return tensor if isinstance(layout, View) else None
 
 
+def _is_computed(tensor: Tensor) -> bool:
+    return isinstance(tensor.layout, Computed)
+
+
 def _without_subrange(elements: ElementRange) -> ElementRange:
     tensor, start, stop = elements
     layout = tensor.layout
@@ -164,7 +185,7 @@ def _run_of(view: Strided, start: int, stop: int) -> ElementRange:
 def _byte_ranges(ranges: Iterable[ElementRange]) -> Iterator[tuple[File, int, int]]:
     """The (file, offset, size) to prefetch. Short runs are left out: the code that gathers them gives its own hints."""
     for tensor, start, stop in ranges:
-        if start == stop:
+        if start == stop or _is_computed(tensor):
             continue
         if (view := _as_view(tensor)) is None:
             for first, last, file, offset, _, _ in tensor.fragments(start, stop):

@@ -34,9 +34,9 @@ logger = logging.getLogger("ckptsvc")
 
 def create_app(settings: Settings) -> FastAPI:
     registry, downloads = Registry(settings.roots), DownloadServer(settings.max_downloads)
-    exports, access, monitor = ExportPlans(registry.store), AccessControl(settings), Monitor()
+    exports, access, monitor = ExportPlans(registry), AccessControl(settings), Monitor()
     job_service = open_job_service(settings, registry, monitor.item_ended)
-    monitor.gauge("downloads_active", "DownloadServer in progress.", lambda: downloads.active)
+    monitor.gauge("downloads_active", "Downloads in progress.", lambda: downloads.active)
     if isinstance(job_service, JobService):
         count = job_service.database.count_items
         monitor.gauge("job_items_queued", "Items that wait for a worker.", lambda: count("queued"))

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ..conversion import output_path
-from ..errors import AccessDenied, CkptsvcError, DamagedCheckpoint, ExportRefused, NotFound, OutputError, UsageError
+from ..errors import CkptsvcError, DamagedCheckpoint, ExportRefused, NotFound, OutputError, UsageError
 from ..export.assets import find_assets
 from ..jobs.database import Database, Idempotency, default_folder
 from ..jobs.model import UNFINISHED, Item
@@ -21,7 +21,7 @@ from ..jobs.worker import WorkerSettings
 from ..options import ExportOptions
 from ..patterns import matching
 from ..planned import PlannedFile
-from ..storage import Store, urls
+from ..storage import Store
 from ..wording import some
 from .downloads import Download
 from .problems import QueueFull
@@ -112,14 +112,10 @@ class JobService:
         return Download(self.outputs.store, PlannedFile.copy(name, file))
 
     def _options(self, request: JobRequest) -> ExportOptions:
-        options, store = ExportOptions(**request.options.model_dump()), self._registry.store
-        for path in options.paths:  # the worker is confined too, in case a link changes meanwhile
-            if not (os.path.isabs(path) or urls.is_url(path)) or not store.allows(path):
-                raise AccessDenied(f"{path!r} is not an absolute path under the served roots.", "outside_roots")
-            if not store.exists(path):
-                raise UsageError(f"{path} does not exist. Check the path.")
-        find_assets(store, [], options)
-        return options.with_absolute_paths()
+        # The worker is confined too, in case a link changes meanwhile.
+        options = self._registry.with_paths(ExportOptions(**request.options.model_dump()))
+        find_assets(self._registry.store, [], options)
+        return options
 
     def _entries(self, request: JobRequest) -> list[Entry]:
         if request.pattern is not None or not all(map(self._registry.knows, request.checkpoints)):

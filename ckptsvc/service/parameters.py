@@ -48,6 +48,7 @@ else:
     JobOptions = create_model(
         "JobOptions",
         __base__=StrictModel,
-        __doc__="The options of `ckptsvc convert`. Paths are absolute, and lie under the served roots.",
+        __doc__="The options of `ckptsvc convert`. Paths are absolute, and lie under the served roots. `base` and "
+        "`average_with` also take checkpoint ids.",
         **{name: (_TYPES[name], Field(OPTIONS[name].default, description=_description(name))) for name in OPTIONS},
     )

@@ -12,15 +12,16 @@ import threading
 import time
 from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
+from typing import Any
 
 from ..analysis.runs import RunStep
 from ..descriptions import Summary, summarize
-from ..errors import AccessDenied, CkptsvcError, NotFound
-from ..formats import Source, Step, open_source, walk
+from ..errors import AccessDenied, CkptsvcError, NotFound, UsageError
+from ..formats import ReadOptions, Source, Step, open_source, walk
 from ..jobs import versions
-from ..options import ExportOptions
+from ..options import OPTIONS, ExportOptions, as_tuple
 from ..sorting import natural_key
 from ..storage import Store, urls
 from ..wording import front_end
@@ -104,6 +105,31 @@ class Registry:
     def source(self, id: str, key: str | None = None, allow_missing: bool = False) -> Source:
         entry = self.entry(id)
         return self._open(entry, entry.step.stamp(self.store), key, allow_missing)
+
+    def open_step(self, step: Step, options: ReadOptions) -> Source:
+        """Any step under the roots, such as a base, through the same cache."""
+        entry = Entry(checkpoint_id(step.path), step.tag, step)
+        return self._open(entry, step.stamp(self.store), options.key, options.allow_missing)
+
+    def with_paths(self, options: ExportOptions) -> ExportOptions:
+        """Turn the ids of other models into paths, and refuse any path that is not under the roots."""
+        paths: dict[str, Any] = {}
+        for name, value in options.given.items():
+            if OPTIONS[name].is_path:
+                found = tuple(self._path(name, text) for text in as_tuple(value))
+                paths[name] = found if OPTIONS[name].is_list else found[0]
+        return replace(options, **paths).with_absolute_paths() if paths else options
+
+    def _path(self, name: str, text: str) -> str:
+        if OPTIONS[name].is_model and "/" not in text:
+            return self.entry(text).step.path
+        if "\0" in text or not (os.path.isabs(text) or urls.is_url(text)) or not self.store.allows(text):
+            or_id = ", or a checkpoint's id" if OPTIONS[name].is_model else ""
+            message = f"{text!r} is not an absolute path under the served roots{or_id}."
+            raise AccessDenied(message, "outside_roots", option=name)
+        if not self.store.exists(text):
+            raise UsageError(f"{text} does not exist. Check the path.", option=name)
+        return text
 
     @front_end("http")  # it also runs in thread pools, which do not inherit the request's context
     def health(self, entry: Entry, key: str | None = None) -> Summary | CkptsvcError:

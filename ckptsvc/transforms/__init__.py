@@ -4,20 +4,37 @@ A transform is a pure function from a catalog to a catalog. It does no I/O, and 
 ask for it. To add one, write a module here, list its function in `TRANSFORMS`, and declare its option in options.py.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from ..catalog import Catalog
 from .adapter import adapter
+from .average import average
 from .base import Configs, Context
-from .cast import cast
+from .cast import cast, keep_fp32
+from .dequantize import dequantize
+from .lora import fill_and_merge
 from .rename import rename
 from .select import select
 
-__all__ = ["Configs", "Context", "transform"]
+__all__ = ["Configs", "Context", "combine", "transform"]
 
-# In the order in which they run. The first two take patterns, which match the checkpoint's own names. `cast` comes
-# before `select` because it must see the whole model to tell which tensors are quantized.
-TRANSFORMS: tuple[Callable[[Catalog, Context], Catalog], ...] = (cast, select, adapter, rename)
+# In the order in which they run. The patterns of `keep_fp32` and `select` match the checkpoint's own names. `cast`
+# comes before `select` because it must see the whole model to tell which tensors are quantized.
+TRANSFORMS: tuple[Callable[[Catalog, Context], Catalog], ...] = (cast, keep_fp32, select, adapter, rename)
+
+
+def combine(steps: Sequence[Context], base: Context | None) -> Context:
+    """One model and its config from several inputs, before `transform`. Its new tensors are computed as they are read.
+
+    Each step is merged before the steps are averaged, because a product of means is not the mean of the products.
+    """
+
+    def with_dtypes(context: Context) -> Context:
+        return replace(context, source=cast(context.source, context))
+
+    base = base and with_dtypes(base)
+    return average([fill_and_merge(dequantize(replace(with_dtypes(step), base=base))) for step in steps])
 
 
 def transform(context: Context) -> Catalog:

@@ -34,7 +34,7 @@ def adapter(catalog: Catalog, context: Context) -> Catalog:
         plain = {name: rest.removeprefix("module.") for name, rest in plain.items()}
     owners = {name: match["adapter"] for name in plain if (match := _LIVE_NAME.search(plain[name]))}
     if owners:
-        chosen = _choose_adapter(catalog, owners)
+        chosen = choose_adapter(catalog, owners)
         embeddings = _resized_embeddings(catalog, context.configs, warnings)
         names = [
             name
@@ -74,7 +74,7 @@ def _require_known_method(config: Config | None) -> None:
         )
 
 
-def _choose_adapter(catalog: Catalog, owners: dict[str, str]) -> str:
+def choose_adapter(catalog: Catalog, owners: dict[str, str]) -> str:
     trained = {adapter for name, adapter in owners.items() if catalog.parameters[name].kind == "trainable"}
     first, *others = sorted(trained or set(owners.values()))
     if others:

@@ -17,7 +17,7 @@ class Configs:
     """What the files beside a checkpoint say about the model. Each is None if its file was not found."""
 
     model: Config | None = None  # config.json
-    # The rest are read only for an adapter export.
+    # The rest are read only to export or merge an adapter.
     adapter: Config | None = None  # adapter_config.json
     base_model_name: str | None = None
     base_model: Config | None = None  # the config.json of the model that the run started from
@@ -26,9 +26,13 @@ class Configs:
 
 @dataclass(frozen=True)
 class Context:
-    source: Catalog  # as it was read, before any transform
+    source: Catalog  # before any of `TRANSFORMS`
     options: ExportOptions
     configs: Configs = Configs()
+    base: Context | None = None  # the model that the option `base` names
+
+    def with_config(self, config: Config | None) -> Context:
+        return replace(self, configs=replace(self.configs, model=config))
 
 
 def with_names(catalog: Catalog, names: Mapping[str, str]) -> Catalog:

@@ -30,21 +30,39 @@ _ACTIVATION_SCALES = re.compile(r"(^|\.)([qkv]|kv|prob|input|output)_(scale|zero
 
 
 def cast(catalog: Catalog, context: Context) -> Catalog:
+    """It judges by the stored dtypes, so `combine` calls it on each input. Their result is then left as it is."""
+    if catalog.float_dtype is not None:
+        return catalog
     options = context.options
-    fixed: dict[str, FixedDType] = {}  # by stored name; each rule overrides those before it
-    for name in matching(options.keep_fp32, catalog.parameters):
-        if catalog.parameters[name].weight.dtype.is_float:
-            fixed[catalog.parameters[name].name] = FixedDType(DType.F32, REQUESTED)
+    fixed: dict[str, FixedDType] = {}  # by stored name
     if options.float_type in _16_BIT:
         fixed |= {p.name: FixedDType(DType.F32, KEPT_BY_THE_RUN) for p in _kept_in_fp32(catalog, context.configs.model)}
     fixed |= {p.name: FixedDType(p.weight.dtype, QUANTIZED) for p in quantized(catalog, context.configs.model)}
+    return replace(_with_fixed(catalog, fixed), float_dtype=options.float_type)
 
+
+def keep_fp32(catalog: Catalog, context: Context) -> Catalog:
+    patterns, parameters = context.options.keep_fp32, catalog.parameters
+    matched = (parameters[name] for name in matching(patterns, parameters))
+    fixed = {p.name: FixedDType(DType.F32, REQUESTED) for p in matched if p.weight.dtype.is_float and not p.fixed_dtype}
+    unmatched = (pattern for pattern in patterns if not matching([pattern], parameters, catalog.missing))
+    warnings = (f"{option('keep_fp32')} {pattern!r} matches no tensor." for pattern in unmatched)
+    return with_warnings(_with_fixed(catalog, fixed), warnings)
+
+
+def _with_fixed(catalog: Catalog, fixed: dict[str, FixedDType]) -> Catalog:
     parameters = catalog.parameters
     if changed := {name: replace(parameters[name], fixed_dtype=dtype) for name, dtype in fixed.items()}:
-        parameters = {name: changed.get(parameter.name, parameter) for name, parameter in parameters.items()}
-    unmatched = (pattern for pattern in options.keep_fp32 if not matching([pattern], parameters, catalog.missing))
-    warnings = (f"{option('keep_fp32')} {pattern!r} matches no tensor." for pattern in unmatched)
-    return with_warnings(replace(catalog, parameters=parameters, float_dtype=options.float_type), warnings)
+        return replace(catalog, parameters={name: changed.get(p.name, p) for name, p in parameters.items()})
+    return catalog
+
+
+def scaled_or_packed(catalog: Catalog, config: Config | None) -> list[Parameter]:
+    """`quantized`, and the integer codes too."""
+    floats = quantized(catalog, config)
+    if not floats and "quantization_config" not in (config or {}):
+        return []
+    return [*(p for p in catalog.stored if not p.weight.dtype.is_float and _holds_codes(p, catalog, False)), *floats]
 
 
 def quantized(catalog: Catalog, config: Config | None = None) -> list[Parameter]:

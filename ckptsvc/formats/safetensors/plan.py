@@ -140,7 +140,7 @@ def _trained(catalog: Catalog) -> dict[str, Parameter]:
 
 
 def _common_metadata(catalog: Catalog) -> dict[str, str]:
-    metadata = {"format": "pt", conventions.VERSION_KEY: str(conventions.EXPORT_VERSION)}
+    metadata = {"format": "pt", conventions.VERSION_KEY: str(conventions.EXPORT_VERSION), **catalog.metadata}
     if catalog.training.step is not None:
         metadata[conventions.STEP_KEY] = str(catalog.training.step)
     return metadata

@@ -1,0 +1,227 @@
+"""`convert --merge-lora` and `--base`, judged by PEFT and transformers."""
+
+import copy
+import json
+import shutil
+
+import peft
+import pytest
+import torch
+import transformers as hf
+from safetensors.torch import load_file, save_file
+
+import ckptsvc
+from tests.support.cases import FIXTURES, Case, assert_same_tensors, load_export, write_json
+from tests.support.synthetic import write_model
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+TOKENS = torch.arange(8).view(2, 4)
+SIZES = {"hidden_size": 8, "intermediate_size": 12, "vocab_size": 11, "num_hidden_layers": 2, "num_attention_heads": 2}
+EXPERTS = SIZES | {"num_key_value_heads": 2, "num_local_experts": 3, "num_experts_per_tok": 2}
+MODELS = {
+    "llama": lambda **more: hf.LlamaForCausalLM(hf.LlamaConfig(**SIZES | {"attention_bias": True} | more)),
+    "tied": lambda: MODELS["llama"](tie_word_embeddings=True),
+    "gpt2": lambda: hf.GPT2LMHeadModel(hf.GPT2Config(n_embd=8, n_layer=2, n_head=2, vocab_size=11, n_positions=8)),
+    "mixtral": lambda: hf.MixtralForCausalLM(hf.MixtralConfig(**EXPERTS)),
+    "square mixtral": lambda: hf.MixtralForCausalLM(hf.MixtralConfig(**EXPERTS | {"intermediate_size": 4})),
+    "gpt_oss": lambda: hf.GptOssForCausalLM(hf.GptOssConfig(**EXPERTS | {"intermediate_size": 8, "head_dim": 4})),
+}
+LINEAR = {"target_modules": ["q_proj", "down_proj"]}
+STACKS = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+CASES = {
+    "plain": ("llama", LINEAR),
+    "rslora": ("llama", LINEAR | {"use_rslora": True}),
+    "dora": ("llama", {"target_modules": ["q_proj", "down_proj", "embed_tokens"], "use_dora": True}),
+    "patterns": (
+        "llama",
+        LINEAR | {"rank_pattern": {"1.self_attn.q_proj": 5}, "alpha_pattern": {r"^model.*0.mlp.\w+": 1}},
+    ),
+    "biases": ("llama", {"target_modules": ["q_proj"], "bias": "all"}),
+    "lora_bias": ("llama", {"target_modules": ["q_proj"], "lora_bias": True}),
+    "embeddings": ("llama", {"target_modules": ["embed_tokens", "lm_head"]}),
+    "copies": ("llama", LINEAR | {"modules_to_save": ["lm_head", "input_layernorm"]}),
+    "tied": ("tied", LINEAR),
+    "tied and adapted": ("tied", {"target_modules": ["embed_tokens", "lm_head"]}),
+    "tied with an adapted head": ("tied", {"target_modules": ["lm_head"]}),
+    "tied with a copy of the head": ("tied", LINEAR | {"modules_to_save": ["lm_head"]}),
+    "tied with a copy of the embedding": ("tied", LINEAR | {"modules_to_save": ["embed_tokens"]}),
+    "tied copies": ("tied", LINEAR | {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
+    "conv1d": ("gpt2", {"target_modules": ["c_attn", "c_proj", "lm_head"]}),
+    "conv1d dora": ("gpt2", {"target_modules": ["c_proj"], "use_dora": True}),
+    "transposed experts": ("gpt_oss", STACKS),
+}
+
+
+def seeded(name, **more):
+    torch.manual_seed(0)
+    model = MODELS[name](**more).eval()
+    for parameter in model.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter)  # biases start as zeros
+    return model
+
+
+def tuned(model, **settings):
+    model = peft.get_peft_model(model, peft.LoraConfig(**{"r": 3, "lora_alpha": 7} | settings)).eval()
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data += 0.2 * torch.randn_like(parameter)
+    return model
+
+
+def assert_close(found, expected):
+    assert found.keys() <= expected.keys()
+    for name in found:
+        torch.testing.assert_close(found[name], expected[name], rtol=1e-6, atol=5e-7, msg=name)
+
+
+def assert_loads_as(folder, expected):
+    model, report = hf.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values()), report
+    assert_close(model.state_dict(), expected.state_dict())
+    torch.testing.assert_close(model(TOKENS).logits, expected(TOKENS).logits)
+
+
+@pytest.fixture
+def saved(tmp_path):
+    """Saves a base and an adapter. Returns the PEFT model."""
+
+    def save(name="llama", **settings):
+        (model := seeded(name)).save_pretrained(tmp_path / "base")
+        (model := tuned(model, **(settings or LINEAR))).save_pretrained(tmp_path / "adapter")
+        return model
+
+    return save
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_equals_merge_and_unload(case, saved, tmp_path):
+    name, settings = CASES[case]
+    model = saved(name, **settings)
+    torch.save(model.state_dict(), tmp_path / "adapter" / "whole.pt")
+    expected = model.merge_and_unload()
+    for source in ("", "whole.pt"):
+        out = tmp_path / f"out-{source}-"
+        ckptsvc.convert(tmp_path / "adapter" / source, out, merge_lora=True, base=tmp_path / "base")
+        assert_close(load_export(out), expected.state_dict())
+        assert_loads_as(out, expected)
+
+
+def test_a_run_that_holds_its_base_needs_no_other(tmp_path, out):
+    model = tuned(seeded("llama"), **LINEAR, use_dora=True, modules_to_save=["lm_head"])
+    write_model(tmp_path / "run", model)
+    model.peft_config["default"].save_pretrained(tmp_path / "run")
+    model.config.save_pretrained(tmp_path / "run")
+    ckptsvc.convert(tmp_path / "run", out, merge_lora=True)
+    assert_loads_as(out, model.merge_and_unload())
+
+
+def test_convolutions_and_multihead_attention(tmp_path, out):
+    model = torch.nn.ModuleDict({"conv": torch.nn.Conv2d(3, 5, (2, 3)), "attention": torch.nn.MultiheadAttention(4, 2)})
+    save_file(model.state_dict(), tmp_path / "base.safetensors")
+    for name, settings in (("conv", {"use_dora": True}), ("attention", {})):
+        (adapted := tuned(copy.deepcopy(model), target_modules=[name], **settings)).save_pretrained(tmp_path / name)
+        ckptsvc.convert(tmp_path / name, out, merge_lora=True, base=tmp_path / "base.safetensors", overwrite=True)
+        assert_close(adapted.merge_and_unload().state_dict(), load_export(out))
+
+
+def test_a_bf16_base_is_merged_in_fp32_and_rounded_once(tmp_path, out):
+    seeded("llama").bfloat16().save_pretrained(tmp_path / "base")
+    model = tuned(seeded("llama").bfloat16().float(), **LINEAR)
+    model.save_pretrained(tmp_path / "adapter")
+    ckptsvc.convert(tmp_path / "adapter", out, merge_lora=True, base=tmp_path / "base", dtype="bf16")
+    assert_same_tensors(load_export(out), model.merge_and_unload().bfloat16().state_dict())
+
+
+def test_added_tokens_change_the_config_and_keep_the_runs_tokenizer(tmp_path, out):
+    (model := seeded("tied")).save_pretrained(tmp_path / "base")
+    model.resize_token_embeddings(14, mean_resizing=False)
+    (model := tuned(model, **LINEAR)).save_pretrained(tmp_path / "adapter", save_embedding_layers=True)
+    for name in ("base/special_tokens_map", "base/tokenizer", "adapter/tokenizer", "adapter/tokenizer_config"):
+        write_json(tmp_path / f"{name}.json", {"from": name})
+    ckptsvc.convert(tmp_path / "adapter", out, merge_lora=True, base=tmp_path / "base")
+    assert_loads_as(out, model.merge_and_unload())
+    assert [json.loads(path.read_text())["from"][:7] for path in out.glob("*token*")] == ["adapter"] * 2
+
+
+def test_a_base_that_was_published_without_its_prefix(saved, tmp_path, out):
+    model = saved("gpt2", target_modules=["c_attn"])
+    path = tmp_path / "base" / "model.safetensors"
+    save_file({name.removeprefix("transformer."): value for name, value in load_file(path).items()}, path)
+    ckptsvc.convert(tmp_path / "adapter", out, merge_lora=True, base=path)
+    assert_loads_as(out, model.merge_and_unload())
+
+
+def test_the_trainers_stage_3_run_needs_its_base(out):
+    case = Case.named("hf-trainer-lora-z3")
+    base = case.folder / "tiny-base"
+    with pytest.raises(ckptsvc.ExportRefused, match="model that the run started from as `base`"):
+        ckptsvc.convert(case.run, out, merge_lora=True)
+    assert ckptsvc.convert(case.run, out, merge_lora=True, base=base).warnings == []
+    model = hf.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    model = peft.get_peft_model(model, peft.LoraConfig.from_pretrained(case.run))
+    assert not model.load_state_dict(case.weights, strict=False).unexpected_keys
+    assert_loads_as(out, model.merge_and_unload())
+
+
+def test_base_alone_fills_in_frozen_weights(tmp_path, out):
+    case = Case.named("z3-exclude-frozen")
+    ckptsvc.convert(case.run, tmp_path / "stored", allow_missing=True)
+    stored = load_export(tmp_path / "stored")
+    lacking = {"frozen.weight": torch.randn(3)}
+    save_file({name: value * 0 for name, value in stored.items()} | lacking, tmp_path / "base.safetensors")
+    report = ckptsvc.convert(case.run, out, base=tmp_path / "base.safetensors", optimizer=True)
+    assert_same_tensors(load_export(out), stored | lacking)
+    assert (report.missing, report.warnings) == ([], [])
+
+
+def test_base_alone_keeps_the_names_of_a_peft_model(saved, tmp_path, out):
+    state = saved(**LINEAR, modules_to_save=["lm_head"]).state_dict()
+    save_file({n: v for n, v in state.items() if ".default." in n}, tmp_path / "trained.safetensors")
+    ckptsvc.convert(tmp_path / "trained.safetensors", out, base=tmp_path / "base")
+    assert_same_tensors(load_export(out), state)
+
+
+@pytest.mark.parametrize("sizes", [{"intermediate_size": 16}, {"num_hidden_layers": 1}, {"num_hidden_layers": 3}])
+def test_refuses_another_base(sizes, saved, tmp_path, out):
+    saved()
+    seeded("llama", **sizes).save_pretrained(tmp_path / "other")
+    with pytest.raises(ckptsvc.ExportRefused, match="the run started from") as raised:
+        ckptsvc.convert(tmp_path / "adapter", out, merge_lora=True, base=tmp_path / "other")
+    assert (raised.value.code, raised.value.option, out.exists()) == ("base_mismatch", "base", False)
+
+
+def test_refuses_a_4_bit_base(saved, tmp_path, out):
+    saved()
+    base = FIXTURES / "faults" / "qlora-bf16-storage" / "checkpoint"
+    with pytest.raises(ckptsvc.ExportRefused, match="cannot dequantize"):
+        ckptsvc.convert(tmp_path / "adapter", out, merge_lora=True, base=base)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"r": 4}, "rank 4, but its tensors have the rank 3"),
+        ({"lora_alpha": "7"}, "not a number"),
+        ({"alpha_pattern": {"(": 1}}, "regular expressions"),
+        ({"use_dora": True}, "use_dora"),
+        ({"peft_type": "ADALORA"}, "method is ADALORA"),
+        ({"init_lora_weights": "pissa_niter_4"}, "changed the base"),
+        ({"layer_replication": [[0, 2], [1, 2]]}, "layer_replication"),
+    ],
+)
+def test_refuses_a_config_that_it_cannot_follow(change, message, saved, tmp_path, out):
+    saved()
+    path = tmp_path / "adapter" / "adapter_config.json"
+    write_json(path, json.loads(path.read_text()) | change)
+    with pytest.raises(ckptsvc.ExportRefused, match=message):
+        ckptsvc.convert(tmp_path / "adapter", out, merge_lora=True, base=tmp_path / "base")
+
+
+def test_never_writes_over_its_base(saved, tmp_path):
+    saved()
+    ckptsvc.convert(tmp_path / "base", tmp_path / "export")
+    shutil.rmtree(tmp_path / "base")
+    with pytest.raises(ckptsvc.OutputError, match="part of the source"):
+        ckptsvc.convert(
+            tmp_path / "adapter", tmp_path / "export", merge_lora=True, base=tmp_path / "export", overwrite=True
+        )
