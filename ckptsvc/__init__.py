@@ -17,6 +17,7 @@ from .errors import (
 )
 from .export.report import Report
 from .inspection import diff, stats, stats_over_steps, verify, verify_run
+from .listing import ls
 from .resharding import reshard
 
 __all__ = [
@@ -36,6 +37,7 @@ __all__ = [
     "average",
     "convert",
     "diff",
+    "ls",
     "open",
     "reshard",
     "stats",

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field, fields
+from functools import cache, partial
 from typing import Any, Literal
 
 from .catalog import Catalog, Kind, Tensor
 from .errors import CkptsvcError
-from .formats import Source
+from .formats import Source, format_of
 from .offload import offload_device
+from .storage import relative_to_step
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,9 @@ class Summary:
     warnings: list[str]
     key: str | None = None  # the state dict or model that was read
     keys: list[str] = field(default_factory=list)  # the choices, if the checkpoint holds several
+    # With DeepSpeed and the runtime, `world_size` counts only the data-parallel ranks. These count all.
+    rank_count: int | None = None
+    mesh: dict[str, int] = field(default_factory=dict)  # the size of each axis, if the checkpoint records them
 
 
 @dataclass(frozen=True)
@@ -59,7 +65,7 @@ class ParameterRow:
 
 @dataclass(frozen=True)
 class FragmentRow:
-    """Elements `start` to `stop`, in row-major order, lie in `file` from byte `offset`.
+    """Elements `start` to `stop`, in row-major order, lie from byte `offset` in `file`, a path from the step.
 
     With a `corner` and a `shape`, the range and the strides count within that block of the tensor.
     """
@@ -73,6 +79,7 @@ class FragmentRow:
     strides: list[int] | None
     corner: list[int] | None
     shape: list[int] | None
+    place: dict[str, int] = field(default_factory=dict)  # the index in the mesh of the rank that wrote the file
 
 
 @dataclass(frozen=True)
@@ -127,7 +134,14 @@ def summarize(source: Source) -> Summary:
         warnings=list(catalog.warnings),
         key=catalog.key,
         keys=list(catalog.keys),
+        rank_count=rank_count(catalog),
+        mesh=format_of(catalog).mesh(catalog),
     )
+
+
+def rank_count(catalog: Catalog) -> int | None:
+    mesh = format_of(catalog).mesh(catalog)
+    return math.prod(mesh.values()) if mesh and catalog.training.world_size else catalog.training.world_size
 
 
 def _offload_device(catalog: Catalog, what: Literal["optimizer", "param"]) -> str | None:
@@ -158,22 +172,24 @@ def parameter_detail(catalog: Catalog, name: str) -> ParameterDetail:
         **vars(parameter_row(catalog, name)),
         step=catalog.step_of(parameter),
         hyperparameters=catalog.hyperparameters(parameter),
-        fragments={state: _fragment_rows(tensor) for state, tensor in parameter.tensors.items()},
+        fragments={state: _fragment_rows(catalog, tensor) for state, tensor in parameter.tensors.items()},
     )
 
 
-def _fragment_rows(tensor: Tensor) -> list[FragmentRow]:
+def _fragment_rows(catalog: Catalog, tensor: Tensor) -> list[FragmentRow]:
+    place_of = cache(partial(format_of(catalog).place_in_mesh, catalog))
     return [
         FragmentRow(
             start=start,
             stop=stop,
             rank=file.rank,
-            file=file.name,
+            file=relative_to_step(file.path, catalog.path),
             offset=offset,
             dtype=tensor.dtype.full_name,
             strides=list(strides) if strides else None,
             corner=list(box.corner) if box else None,
             shape=list(box.shape) if box else None,
+            place=place_of(file),
         )
         for start, stop, file, offset, strides, box in tensor.fragments()
     ]

@@ -71,11 +71,19 @@ class DamagedCheckpoint(CkptsvcError):
 
 
 class FilesAbsent(DamagedCheckpoint):
-    """`files` has the name and rank of every missing file. The message gives only the first few."""
+    """`files` has the name in `folder` and the rank of every missing file. The message gives only the first few."""
 
     code = "shard_missing"
 
-    def __init__(self, message: str, code: str | None = None, *, files: Iterable[tuple[str, int | None]] = ()) -> None:
+    def __init__(
+        self,
+        message: str,
+        code: str | None = None,
+        *,
+        files: Iterable[tuple[str, int | None]] = (),
+        folder: str | None = None,
+    ) -> None:
+        self.folder = folder
         self.files = tuple(files)
         file, rank = self.files[0] if self.files else (None, None)
         super().__init__(message, code, file=file, rank=rank)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from .checkpoint import Checkpoint, read_options
 from .errors import DamagedCheckpoint, UsageError
-from .formats import one_model_of_each, open_source, open_step, steps_at
+from .formats import one_model_of_each, open_source, open_step, steps_at, steps_of_one_run
 from .options import ExportOptions, PathLike, as_path
 from .progress import Progress
 from .storage import Store
@@ -168,6 +168,8 @@ def _list_run(
     steps = steps_at(store, path)
     if options.key is not None or not every_model:
         steps = one_model_of_each(store, steps, options.key)
+    if not every_model:
+        steps = steps_of_one_run(path, steps)
     return path, [
         RunStep.of(store, step, partial(open_step, store, step, ONE_OF_MANY, reading), options.shard_dirs)
         for step in steps

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 from ..errors import CkptsvcError, FilesAbsent
+from ..storage import relative_to_step
 
 Severity = Literal["fault", "warning"]
 Verdict = Literal["intact", "faulty", "unverified", "skipped"]
@@ -27,7 +28,7 @@ class Finding:
     first_index: int | None = None  # in row-major order
     first_position: list[int] | None = None  # the same element, with one index for each dimension
     rank: int | None = None
-    file: str | None = None
+    file: str | None = None  # its path from the step
     suspects: list[str] | None = None  # every parameter in the bytes of a failed checksum
 
 
@@ -57,11 +58,13 @@ class RunVerification:
     findings: list[Finding]  # about the run folder itself
 
 
-def findings_of(error: CkptsvcError, folders: Container[str], severity: Severity = "fault") -> list[Finding]:
-    """One for each file that the error is about. An error about one of `folders` gives a finding without a file."""
-    files = error.files if isinstance(error, FilesAbsent) and error.files else [(error.file, error.rank)]
+def findings_of(error: CkptsvcError, folders: Sequence[str], severity: Severity = "fault") -> list[Finding]:
+    """One for each file that the error is about. The first of `folders` is the step. An error about one has no file."""
+    files = [(error.file, error.rank)]
+    if isinstance(error, FilesAbsent) and error.files:
+        files = [(os.path.join(error.folder or folders[0], name), rank) for name, rank in error.files]
     return [
-        Finding(severity, error.code, str(error), rank=rank, file=os.path.basename(path))
+        Finding(severity, error.code, str(error), rank=rank, file=relative_to_step(path, folders[0]))
         if path is not None and path not in folders
         else Finding(severity, error.code, str(error))
         for path, rank in files

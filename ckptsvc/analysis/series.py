@@ -22,7 +22,7 @@ from .runs import STEP_CHANGED, RunStep
 from .stats import Stats, TensorStats
 
 _BASELINE_STEPS = 3
-_POINT = struct.Struct("qddqqd")  # a Point, with NaN or -1 in place of None
+_POINT = struct.Struct("qddqqdq")  # a Point, with NaN or -1 in place of None
 _NOT_IN_THIS_STEP = ("parameter_not_found", "state_not_found")
 
 
@@ -34,6 +34,7 @@ class Point:
     peak_rank: int | None
     non_finite_count: int
     update_ratio: float | None
+    non_finite_rank: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +55,7 @@ class Jump:
     after: float
     factor: float | None  # None for values that stopped being finite
     peak_rank: int | None  # the rank that holds the largest finite magnitude after the jump
+    non_finite_rank: int | None = None  # the rank that holds the first NaN or infinity after it
 
 
 @dataclass(frozen=True)
@@ -146,18 +148,22 @@ def _within(
 
 def _pack(step: int, row: TensorStats) -> bytes:
     norm, peak, update = (math.nan if value is None else value for value in (row.norm, row.peak, row.update_ratio))
-    rank = -1 if row.peak_rank is None else row.peak_rank
-    return _POINT.pack(step, norm, peak, rank, row.nan_count + row.inf_count, update)
+    rank, nan_rank = (-1 if rank is None else rank for rank in (row.peak_rank, row.non_finite_rank))
+    return _POINT.pack(step, norm, peak, rank, row.nan_count + row.inf_count, update, nan_rank)
 
 
 def _unpack(points: Mapping[tuple[str, str], bytearray], key: tuple[str, str]) -> Track:
     return Track(
         *key,
         [
-            Point(step, finite(norm), finite(peak), None if rank < 0 else rank, non_finite, finite(update))
-            for step, norm, peak, rank, non_finite, update in _POINT.iter_unpack(points[key])
+            Point(step, finite(norm), finite(peak), _rank(rank), non_finite, finite(update), _rank(nan_rank))
+            for step, norm, peak, rank, non_finite, update, nan_rank in _POINT.iter_unpack(points[key])
         ],
     )
+
+
+def _rank(packed: int) -> int | None:
+    return None if packed < 0 else packed
 
 
 def _jumps(track: Track, factor: float) -> Iterator[Jump]:
@@ -168,7 +174,9 @@ def _jumps(track: Track, factor: float) -> Iterator[Jump]:
         before = earlier[-1]
         about = (track.name, track.state)
         if now.non_finite_count and not before.non_finite_count:
-            yield Jump(*about, "non_finite", before.step, now.step, 0, now.non_finite_count, None, None)
+            yield Jump(
+                *about, "non_finite", before.step, now.step, 0, now.non_finite_count, None, None, now.non_finite_rank
+            )
             continue
         found = []
         for figure in ("norm", "peak"):

@@ -11,6 +11,8 @@ from functools import partial
 from itertools import chain
 from operator import attrgetter
 
+import numpy as np
+
 from ..catalog import WEIGHT, Catalog, Parameter, Tensor
 from ..formats import Source
 from ..progress import Progress
@@ -25,7 +27,8 @@ from .scan import Block, Scan
 from .selection import Selection
 from .summary import ValueSummary
 
-_Part = tuple[list[ValueSummary], float]  # one summary for each tensor of a job, and the Adam update's sum of squares
+# For each tensor of a job its summary, the Adam update's sum of squares, and for each its first non-finite element.
+_Part = tuple[list[ValueSummary], float, list[int | None]]
 
 
 @dataclass(slots=True)
@@ -51,6 +54,8 @@ class TensorStats:
     outlier: float | None = None  # how far `peak` is above that of similar tensors, in standard deviations
     update_ratio: float | None = None  # for a weight trained with Adam: norm(update) / norm(weight)
     histogram: Histogram | None = None
+    non_finite_index: int | None = None  # the first NaN or infinity, in row-major order
+    non_finite_rank: int | None = None  # the rank that holds it; `peak_rank` is that of the largest finite value
 
 
 @dataclass(frozen=True)
@@ -89,19 +94,19 @@ def report(source: Source, selection: Selection, rows: Sequence[TensorStats], co
     return Stats(catalog.path, source.chosen, catalog.training.step, rows, corrupt, warnings)
 
 
-_fields_before_histogram = attrgetter(*(field.name for field in fields(TensorStats)[:-1]))
+_fields_of_row = attrgetter(*(field.name for field in fields(TensorStats)))
 
 
 def _pack(row: TensorStats) -> bytes:
-    if (histogram := row.histogram) is None:
-        return marshal.dumps((_fields_before_histogram(row), None))
+    histogram = row.histogram
+    values = [None if value is histogram else value for value in _fields_of_row(row)]
+    if histogram is None:
+        return marshal.dumps((values, None))
     highest = max(histogram.counts)
     counts = array(
         "B" if highest < 2**8 else "H" if highest < 2**16 else "I" if highest < 2**32 else "Q", histogram.counts
     )
-    return marshal.dumps(
-        (_fields_before_histogram(row), (histogram.start, histogram.width, counts.typecode, bytes(counts)))
-    )
+    return marshal.dumps((values, (histogram.start, histogram.width, counts.typecode, bytes(counts))))
 
 
 def _unpack(packed: Sequence[bytes], scores: Sequence[float], at: int) -> TensorStats:
@@ -132,19 +137,25 @@ class _Job:
     def measure(self, block: Block) -> _Part:
         kept = {FIRST_MOMENT: "first", self.update.second_moment: "second"} if self.update else {}
         values, summaries = {}, []
+        firsts: list[int | None] = []
         for state, tensor in zip(self.states, self.tensors, strict=True):
             values[state] = block.read(tensor, kept.get(state, "values"))
-            summaries.append(ValueSummary.of(values[state], block))
+            summaries.append(summary := ValueSummary.of(values[state], block))
+            is_finite = not (summary.nans or summary.infinities)
+            firsts.append(None if is_finite else block.start + int(np.isfinite(values[state]).argmin()))
         if self.update is None:
-            return summaries, 0.0
-        return summaries, self.update.squares(values[FIRST_MOMENT], values[self.update.second_moment], block)
+            return summaries, 0.0, firsts
+        return summaries, self.update.squares(values[FIRST_MOMENT], values[self.update.second_moment], block), firsts
 
     def merge(self, earlier: _Part, later: _Part) -> _Part:
-        return list(map(ValueSummary.merged, earlier[0], later[0])), earlier[1] + later[1]
+        firsts = [second if first is None else first for first, second in zip(earlier[2], later[2], strict=True)]
+        return list(map(ValueSummary.merged, earlier[0], later[0])), earlier[1] + later[1], firsts
 
     def rows(self, part: _Part) -> Iterator[TensorStats]:
-        for state, tensor, summary in zip(self.states, self.tensors, part[0], strict=True):
+        for state, tensor, summary, first in zip(self.states, self.tensors, part[0], part[2], strict=True):
             row = _row(self.name, state, tensor, summary)
+            if first is not None:
+                row.non_finite_index, row.non_finite_rank = first, tensor.locate(first)[0].rank
             if state == WEIGHT and self.update and summary.finite == tensor.numel:
                 row.update_ratio = ratio(self.update.scale * math.sqrt(part[1]), summary.norm)
             yield row

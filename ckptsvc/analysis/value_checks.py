@@ -14,7 +14,7 @@ import numpy as np
 from ..catalog import WEIGHT, DType, Parameter, Tensor
 from ..catalog.boxes import coordinates
 from ..formats.base import UnusedTensor
-from ..storage import File
+from ..storage import File, relative_to_step
 from ..wording import counted
 from .findings import WORKING_COPY, Finding, Severity
 from .scan import Array, Block
@@ -210,7 +210,8 @@ class _Sum:
 class ValueFindings:
     """A diverged run could give millions. The first are listed singly, and the rest summed by code, state and file."""
 
-    def __init__(self) -> None:
+    def __init__(self, step: str) -> None:
+        self._step = step
         self._listed: list[Finding] = []
         self._rest: dict[tuple[Severity, FindingKey], _Sum] = {}
 
@@ -225,7 +226,9 @@ class ValueFindings:
                 continue
             at = list(coordinates(first, check.tensor.shape))
             message = f"{_describe(count, f'{name} ({state})', key)}. The first is at {at}."
-            self._listed.append(Finding(severity, code, message, name, state, count, first, at, file.rank, file.name))
+            self._listed.append(
+                Finding(severity, code, message, name, state, count, first, at, file.rank, self._name(file))
+            )
 
     def add_unused(self, unused: UnusedTensor, tallies: Tallies) -> None:
         """For a tensor that is not in the catalog. Unless it is optimizer state, only a NaN counts, as a warning."""
@@ -241,8 +244,19 @@ class ValueFindings:
                 )
                 continue
             message = f"{_describe(count, f'the entry {name}', key)}."
-            about = (None, state if unused.is_optimizer_state else None, count, first, None, file.rank, file.name)
+            about = (
+                None,
+                state if unused.is_optimizer_state else None,
+                count,
+                first,
+                None,
+                file.rank,
+                self._name(file),
+            )
             self._listed.append(Finding(severity, code, message, *about))
+
+    def _name(self, file: File) -> str:
+        return relative_to_step(file.path, self._step)
 
     def _sum_up(self, severity: Severity, key: FindingKey, name: str, count: int) -> None:
         total = self._rest.setdefault((severity, key), _Sum(name))
@@ -255,7 +269,9 @@ class ValueFindings:
             code, state, file = key
             whose = f"{counted(total.parameters, 'more parameter')} ({state}), from {total.first_parameter} on,"
             message = f"{_describe(total.values, whose, key)}."
-            findings.append(Finding(severity, code, message, None, state, total.values, rank=file.rank, file=file.name))
+            findings.append(
+                Finding(severity, code, message, None, state, total.values, rank=file.rank, file=self._name(file))
+            )
         return findings
 
 

@@ -9,7 +9,7 @@ from ..catalog import Catalog, Checksums, Extent, Parameter, Tensor
 from ..errors import DamagedCheckpoint
 from ..formats import Source, UnusedData, damaged_optimizer_file, format_of, placeholder_files
 from ..progress import Progress
-from ..storage import File, Store
+from ..storage import File, Store, relative_to_step
 from ..wording import counted, some
 from .findings import WORKING_COPY, Finding, Verification, findings_of, verdict_of
 from .scan import Mismatch, Scan
@@ -22,7 +22,7 @@ def verify_source(store: Store, source: Source, progress: Progress | None = None
     """Damage is returned as findings. Raises only if a file changes while it is read, or cannot be accessed."""
     catalog = source.catalog
     covered = _checksums_of_tensors(catalog)
-    scan, values = Scan(store, covered, progress), ValueFindings()
+    scan, values = Scan(store, covered, progress), ValueFindings(catalog.path)
     findings: list[Finding] = []
     tensor_count = unused_bytes = 0
     try:
@@ -72,7 +72,7 @@ def _check_unused(
         ]
         for (_, tallies), unused_tensor in zip(scan.run(checks.__iter__), found.floats, strict=True):
             values.add_unused(unused_tensor, tallies)
-        findings += (_checksum_finding(mismatch, [], []) for mismatch in scan.finish_all())
+        findings += (_checksum_finding(mismatch, folder, [], []) for mismatch in scan.finish_all())
         checked += scan.verifier.checked_bytes
     return checked
 
@@ -88,10 +88,12 @@ def _checksum_findings(catalog: Catalog, mismatches: Sequence[Mismatch]) -> Iter
                 names.append(name)
             if state not in states:
                 states.append(state)
-    return (_checksum_finding(mismatch, *under[mismatch.file, mismatch.extent]) for mismatch in mismatches)
+    return (
+        _checksum_finding(mismatch, catalog.path, *under[mismatch.file, mismatch.extent]) for mismatch in mismatches
+    )
 
 
-def _checksum_finding(mismatch: Mismatch, names: list[str], states: list[str]) -> Finding:
+def _checksum_finding(mismatch: Mismatch, step: str, names: list[str], states: list[str]) -> Finding:
     holds = f"They belong to {some(names, 4)} ({some(states)})" if names else "No export uses them, but a resume may"
     return Finding(
         "fault",
@@ -100,7 +102,7 @@ def _checksum_finding(mismatch: Mismatch, names: list[str], states: list[str]) -
         parameter=names[0] if len(names) == 1 else None,
         state=states[0] if len(states) == 1 else None,
         rank=mismatch.file.rank,
-        file=mismatch.file.name,
+        file=relative_to_step(mismatch.file.path, step),
         suspects=names,
     )
 

@@ -7,7 +7,7 @@ import traceback
 
 from ..errors import CkptsvcError, UsageError
 from ..wording import front_end
-from . import batch, diff, export, inspect, reshard, serve, stats, terminal, verify
+from . import batch, diff, export, inspect, ls, reshard, serve, stats, terminal, verify
 from .arguments import Commands
 
 
@@ -23,7 +23,7 @@ def main() -> None:
 
 def all_commands() -> Commands:
     commands = Commands()
-    for module in (inspect, verify, stats, diff, export, batch, reshard, serve):
+    for module in (inspect, ls, verify, stats, diff, export, batch, reshard, serve):
         module.register(commands)
     return commands
 

@@ -40,7 +40,7 @@ def _show_summary(summary: Summary, no_optimizer_reason: str | None) -> None:
     run = [
         summary.writer or summary.format,
         summary.stage is not None and f"stage {summary.stage}",
-        summary.world_size and counted(summary.world_size, "rank"),
+        summary.rank_count and counted(summary.rank_count, "rank"),
         *(f"{kind} parallel {size}" for kind, size in summary.model_parallel.items()),
         summary.precision,
     ]
@@ -55,6 +55,8 @@ def _show_summary(summary: Summary, no_optimizer_reason: str | None) -> None:
         ("Tensors", f"{summary.tensor_count:,}, {summary.element_count:,} elements{trainable}"),
         ("Optimizer", summary.optimizer_problem or ", ".join(summary.states) or no_state),
     ]
+    if len(summary.mesh) > 1:
+        rows.insert(2, ("Mesh", " x ".join(f"{axis} {size}" for axis, size in summary.mesh.items())))
     if summary.offload_optimizer is not None:
         rows.insert(2, ("Offload", _offload(summary)))
     if summary.keys:
@@ -90,6 +92,8 @@ def _show_parameter(summary: Summary, detail: ParameterDetail) -> None:
     for state, fragments in detail.fragments.items():
         for row in fragments:
             rank = "" if row.rank is None else str(row.rank)
+            if len(summary.mesh) > 1 and row.place:
+                rank = ", ".join(f"{axis} {index}" for axis, index in row.place.items())
             stored = f"{row.dtype}, strides {row.strides}" if row.strides else row.dtype
             rows.append((state, _elements(row), rank, row.file, str(row.offset), stored))
     terminal.print_table(rows, numeric=(2, 4))

@@ -98,7 +98,7 @@ def _cells(row: TensorStats) -> list[str]:
         str(row.inf_count),
         number(row.update_ratio),
         "-" if row.outlier is None else f"{row.outlier:.1f}",
-        "-" if row.peak_rank is None else str(row.peak_rank),
+        _rank(row.non_finite_rank if row.nan_count or row.inf_count else row.peak_rank),
         _sparkline(row.histogram),
     ]
 
@@ -137,7 +137,11 @@ def _show_series(series: Series) -> None:
     terminal.print_table(headed(head, series.jumps, _jump_cells), numeric=range(4, 8))
 
 
+def _rank(rank: int | None) -> str:
+    return "-" if rank is None else str(rank)
+
+
 def _jump_cells(jump: Jump) -> list[str]:
     numbers = map(number, (jump.before, jump.after, jump.factor))
-    rank = "-" if jump.peak_rank is None else str(jump.peak_rank)
+    rank = _rank(jump.non_finite_rank if jump.figure == "non_finite" else jump.peak_rank)
     return [f"{jump.from_step} -> {jump.step}", jump.name, jump.state, jump.figure, *numbers, rank]

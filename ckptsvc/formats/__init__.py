@@ -2,7 +2,8 @@
 
 from .base import ExportRequest, Extras, Format, PlanOptions, ReadOptions, ResumeRequest, UnusedData
 from .discovery.locate import Source, one_model_of_each, open_source, open_step, stale_latest, steps_at
-from .discovery.steps import Step, saves_without_steps, walk
+from .discovery.runs import runs_of, steps_of_one_run
+from .discovery.steps import LeftOut, Step, saves_without_steps, walk
 from .discovery.trainer import damaged_optimizer_file, placeholder_files
 from .registry import format_named, format_of, read_extras, sharded_format
 
@@ -10,6 +11,7 @@ __all__ = [
     "ExportRequest",
     "Extras",
     "Format",
+    "LeftOut",
     "PlanOptions",
     "ReadOptions",
     "ResumeRequest",
@@ -24,9 +26,11 @@ __all__ = [
     "open_step",
     "placeholder_files",
     "read_extras",
+    "runs_of",
     "saves_without_steps",
     "sharded_format",
     "stale_latest",
     "steps_at",
+    "steps_of_one_run",
     "walk",
 ]

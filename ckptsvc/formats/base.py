@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
 from ..catalog import Catalog, Checksums, Json, Tensor
+from ..catalog.boxes import coordinates
 from ..errors import DamagedCheckpoint, Unsupported
 from ..options import ExportOptions
 from ..planned import PlannedFile, PlannedFiles
@@ -106,6 +108,7 @@ class Format(ABC):
     name: str  # also the `format` of its catalogs
     # False for a model in ordinary files. If a folder has both shards and such a model, the shards are used.
     sharded = True
+    has_tags = False  # whether a step's folder may have any name, as the tag of a save_checkpoint call may
     has_iteration_file = False  # whether its run folder has a latest_checkpointed_iteration.txt
 
     @abstractmethod
@@ -150,6 +153,17 @@ class Format(ABC):
     def config_dirs(self, store: Store, path: str) -> list[str]:
         """Where the model's config and tokenizer may lie, the nearest first. The last is the run's folder."""
         return [path, path.rpartition("/")[0] or "/"]
+
+    def mesh(self, catalog: Catalog) -> dict[str, int]:
+        """The size of each axis along which the run's ranks were arranged. Empty if the checkpoint does not say."""
+        return dict(catalog.training.mesh)
+
+    def place_in_mesh(self, catalog: Catalog, file: File) -> dict[str, int]:
+        """The index on each axis of the rank that wrote the file, for the axes on which that is known."""
+        mesh = catalog.training.mesh
+        if file.rank is None or file.rank >= math.prod(mesh.values()):
+            return {}
+        return dict(zip(mesh, coordinates(file.rank, tuple(mesh.values())), strict=True))
 
     def find_damage(self, store: Store, path: str, on_one_node: bool) -> Iterator[DamagedCheckpoint]:
         """Check each file by itself, for a step that does not open: `read` stops at the first error."""

@@ -13,7 +13,7 @@ def missing_files(folder: str, files: Sequence[tuple[str, int | None]]) -> Files
     """`files` are names, each with its rank."""
     names = some((name if rank is None else f"{name} (rank {rank})" for name, rank in files), 4)
     verb = "is" if len(files) == 1 else "are"
-    return FilesAbsent(f"{names} {verb} missing from {folder}. {missing_file_advice()}", files=files)
+    return FilesAbsent(f"{names} {verb} missing from {folder}. {missing_file_advice()}", files=files, folder=folder)
 
 
 def missing_file_advice() -> str:

@@ -19,7 +19,7 @@ from typing import Any
 from ..analysis.runs import RunStep
 from ..descriptions import Summary, summarize
 from ..errors import AccessDenied, CkptsvcError, NotFound, UsageError
-from ..formats import ReadOptions, Source, Step, open_source, walk
+from ..formats import LeftOut, ReadOptions, Source, Step, open_source, runs_of, walk
 from ..jobs import versions
 from ..options import OPTIONS, ExportOptions, as_tuple
 from ..sorting import natural_key
@@ -65,6 +65,7 @@ class Registry:
         self.store = Store(self.roots)
         self._entries: dict[str, Entry] = {}
         self._found: dict[str, list[Entry]] = {}
+        self._left_out: dict[str, dict[str, str]] = {root: {} for root in self.roots}
         self._scan_lock = threading.Lock()
         self._scanned_at, self._pause = -math.inf, 0.0
         self._opening = threading.Semaphore(_OPENED_AT_ONCE)
@@ -83,6 +84,11 @@ class Registry:
         elif now >= self._scanned_at + self._pause and not self._scan_lock.locked():
             threading.Thread(target=self._scan, args=(now,), daemon=True).start()
         return self.last_entries()
+
+    def left_out(self) -> list[tuple[str, str]]:
+        """The name of each file that may hold a model but is not listed, with the reason."""
+        self.entries()
+        return sorted(pair for reasons in self._left_out.values() for pair in reasons.items())
 
     def last_entries(self) -> list[Entry]:
         return list(self._entries.values())
@@ -186,17 +192,25 @@ class Registry:
 
     def _entries_under(self, root: str) -> list[Entry]:
         store = self.store
+        left_out: list[LeftOut] = []
         try:
-            steps = list(walk(store, store.listing(root))) if store.is_folder(root) else [Step.at(store, root)]
+            steps = (
+                list(walk(store, store.listing(root), left_out=left_out))
+                if store.is_folder(root)
+                else [Step.at(store, root)]
+            )
             steps = steps if store.exists(root) else []
         except NotFound:
             return []  # a root that has gone must not hide the others
         except CkptsvcError as error:
             logger.error("Keeping the last listing of %a: %a", root, str(error))
             return self._found.get(root, [])
-        above = os.path.dirname(root)
-        names = (os.fsencode(os.path.relpath(step.path, above)).decode(errors="replace") for step in steps)
-        return [Entry(checkpoint_id(step.path), name, step) for step, name in zip(steps, names, strict=True)]
+
+        def name(path: str) -> str:
+            return os.fsencode(os.path.relpath(path, os.path.dirname(root))).decode(errors="replace")
+
+        self._left_out[root] = {name(other.path): other.reason for other in left_out}
+        return [Entry(checkpoint_id(step.path), name(step.path), step) for step in steps]
 
 
 def _size_of_source(source: Source) -> int:
@@ -229,16 +243,19 @@ class Run:
 class Runs:
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
-        self._run_folder = lru_cache(_RUN_FOLDERS_KEPT)(self._find_run_folder)
+        self._run_folder = lru_cache(_RUN_FOLDERS_KEPT)(partial(Step.run_folder, store=registry.store))
+        self._run_id = lru_cache(_RUN_FOLDERS_KEPT)(checkpoint_id)
 
     def all(self) -> list[Run]:
         """In the order of their first steps."""
-        runs: dict[str, Run] = {}
-        for entry in self._registry.entries():
-            id, path = self._run_folder(entry.step)
-            name = entry.name.rsplit("/", entry.step.path.removeprefix(path).count("/"))[0]
-            runs.setdefault(id, Run(id, name, path, [])).entries.append(entry)
-        return list(runs.values())
+        entries = {entry.step: entry for entry in self._registry.entries()}
+        runs = []
+        for run in runs_of((self._run_folder(step), step) for step in entries):
+            first = entries[run.steps[0]]
+            name = first.name.rsplit("/", first.step.path.removeprefix(run.folder).count("/"))[0]
+            name += os.fsencode(run.path.removeprefix(run.folder)).decode(errors="replace")
+            runs.append(Run(self._run_id(run.path), name, run.folder, [entries[step] for step in run.steps]))
+        return sorted(runs, key=lambda run: listing_order(run.entries[0]))
 
     def get(self, id: str) -> Run:
         run = next((run for run in self.all() if run.id == id), None)
@@ -257,8 +274,3 @@ class Runs:
     def version(self, step: Step) -> Hashable:
         """Changes with any write to one of the step's files. It opens none of them."""
         return step.path, step.stamp(self._registry.store)
-
-    def _find_run_folder(self, step: Step) -> tuple[str, str]:
-        """The id and path of the step's run: the outermost folder in which its config may lie."""
-        path = next(reversed(step.asset_dirs(self._registry.store)), os.path.dirname(step.path))
-        return checkpoint_id(path), path

@@ -47,6 +47,10 @@ class CheckpointItem(BaseModel):
     size: int | None = None
     tensor_count: int | None = None
     element_count: int | None = None
+    rank_count: int | None = Field(
+        None, description="All ranks. With DeepSpeed, `world_size` is the data-parallel ones."
+    )
+    mesh: dict[str, int] = Field({}, description="The size of each axis of the ranks, if the checkpoint records them.")
 
 
 class CheckpointDetail(CheckpointItem):
@@ -71,6 +75,11 @@ class RunItem(BaseModel):
     id: str
     name: str = Field(description="The path from the served root.")
     checkpoints: list[str] = Field(description="The ids of its steps, in the order of their names.")
+
+
+class LeftOutItem(BaseModel):
+    name: str = Field(description="The path from the served root.")
+    reason: str
 
 
 class FileItem(BaseModel):

@@ -52,6 +52,17 @@ class Listing(NamedTuple):
         return os.path.join(self.path, name)
 
 
+def relative_to_step(path: str, step: str) -> str:
+    """How reports name a file of a step. One in another node's folder is named from that node's step folder."""
+    folder, parent = os.path.dirname(path), os.path.dirname(step)
+    if path.startswith(f"{step}/"):
+        return path[len(step) + 1 :]
+    if folder != parent and os.path.dirname(folder) == parent:  # as Accelerate's optimizer_0 beside its model
+        return f"..{path[len(parent.rstrip('/')) :]}"
+    _, found, inside = path.rpartition(f"/{os.path.basename(step)}/")
+    return inside if found else os.path.basename(path)
+
+
 def damaged(file: File | str, problem: str, code: str = "malformed_file") -> DamagedCheckpoint:
     path, rank = (file, None) if isinstance(file, str) else (file.path, file.rank)
     advice = "Copy it again from where it was saved, or use another step."

@@ -1,12 +1,13 @@
 """Train under FSDP, save each rank's state dicts as verl does, and record the true state beside each checkpoint.
 
-torchrun --nproc-per-node W -m tests.support.verl_writer OUT '{"name": {"tp": 2}, "other": {"fsdp": 1}, ...}'
+torchrun --nproc-per-node W verl_writer.py OUT '{"name": {"tp": 2}, "other": {"fsdp": 1}, ...}'
 """
 
 import json
 import sys
 from pathlib import Path
 
+import fsdp_writer  # beside this script
 import torch
 import torch.distributed as dist
 from safetensors.torch import save_file
@@ -14,8 +15,6 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import ShardingStrategy, StateDictType
-
-from tests.support import fsdp_writer
 
 
 def wrap_fsdp1(model, case):

@@ -8,13 +8,14 @@ from ...catalog import Catalog, Checksums
 from ...errors import DamagedCheckpoint
 from ...storage import File, Store
 from ..base import CheckpointPlan, ExportRequest, Extras, Format, ReadOptions, ResumeRequest, UnusedData
-from .files.names import is_shard_name
+from .files.names import is_shard_name, place_in
 
 
 class DeepSpeed(Format):
     """Each method imports its own code, which keeps start-up short."""
 
     name = "deepspeed"
+    has_tags = True
 
     def is_own_file(self, name: str) -> bool:
         return is_shard_name(name)
@@ -28,6 +29,17 @@ class DeepSpeed(Format):
         from .reader import peek_step
 
         return peek_step(store, store.listing(path))
+
+    def mesh(self, catalog: Catalog) -> dict[str, int]:
+        """Expert parallelism divides the data-parallel ranks, and so is no further axis."""
+        degrees, data = catalog.training.model_parallel, catalog.training.world_size
+        mesh = {"pipeline": degrees.get("pipeline"), "data": data, "tensor": degrees.get("tensor")}
+        return {axis: size for axis, size in mesh.items() if size}
+
+    def place_in_mesh(self, catalog: Catalog, file: File) -> dict[str, int]:
+        tensor_degree = catalog.training.model_parallel.get("tensor", 1)
+        place = place_in(file.name, tensor_degree) | ({} if file.rank is None else {"data": file.rank})
+        return {axis: place[axis] for axis in self.mesh(catalog) if axis in place}
 
     def find_damage(self, store: Store, path: str, on_one_node: bool) -> Iterator[DamagedCheckpoint]:
         from .damage import find_damage

@@ -17,7 +17,7 @@ from ..registry import read_extras
 from .steps import Step
 
 _ACCELERATE = re.compile(r"pytorch_model(_fsdp)?(_(?P<number>[0-9]+))?")
-_NAMES_A_STEP = re.compile(
+NAMES_A_STEP = re.compile(
     r"(checkpoint|ckpt|step|iter(ation)?|epoch)[-_= ]?[0-9]|best|last|latest|final|universal|^[0-9]+$", re.IGNORECASE
 )
 _TORCH_SUFFIX = re.compile(r"\.(pth?|ckpt|bin)$")
@@ -26,7 +26,7 @@ _DIGITS = re.compile("[0-9]+")
 
 def models_of_step(store: Store, step: Step, steps: Sequence[Step]) -> list[Step]:
     """The folders in `steps` that hold the models of the same step as `step`. Usually that is `step` alone."""
-    if _NAMES_A_STEP.search(step.tag):
+    if NAMES_A_STEP.search(step.tag):
         return [step]
     parent = os.path.dirname(step.path)
     siblings = [other for other in steps if os.path.dirname(other.path) == parent]
@@ -38,7 +38,7 @@ def models_of_step(store: Store, step: Step, steps: Sequence[Step]) -> list[Step
 def _are_one_step(store: Store, a: Step, b: Step) -> bool:
     if is_accelerates(a) and is_accelerates(b):
         return True
-    if _NAMES_A_STEP.search(b.tag):
+    if NAMES_A_STEP.search(b.tag):
         return False
     numbers = a.number(store), b.number(store)
     if None not in numbers:

@@ -24,6 +24,7 @@ _GLOBAL_STEP = re.compile(rf"(?:global_|epoch=[0-9]+-)?{_NUMBERED.pattern}(?:\.c
 _SAVE_FOLDER = re.compile(r"(checkpoint|ckpt|(global_)?step|iter(ation)?|epoch)[-_=]?[0-9]+|checkpoints?|.+\.ckpt")
 _MOST_NESTED_SAVE_FOLDERS = 3
 _DEEPEST_WALK = 12
+_MOST_LEFT_OUT = 1000
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,10 @@ class Step:
         if _SAVE_FOLDER.fullmatch(os.path.basename(folders[-1])):
             folders.append(os.path.dirname(folders[-1]))
         return [folder for folder in folders if store.is_folder(folder)]
+
+    def run_folder(self, store: Store) -> str:
+        """The outermost folder in which its config may lie."""
+        return next(reversed(self.asset_dirs(store)), os.path.dirname(self.path))
 
     def stamp(self, store: Store) -> tuple[int, ...]:
         """A value that changes with any of its files. None of them is opened."""
@@ -180,8 +185,18 @@ def saves_without_steps(run: Listing, steps: Sequence[Step], after: int) -> list
     return [name for name in later if not any(_lies_in(step, run.child(name)) for step in steps)]
 
 
-def walk(store: Store, root: Listing, deepest: int = _DEEPEST_WALK) -> Iterator[Step]:
-    """Every step in or below a folder, once each, however many links lead to it."""
+@dataclass(frozen=True)
+class LeftOut:
+    """A file that may hold a model, and that a search does not report as a step."""
+
+    path: str
+    reason: str
+
+
+def walk(
+    store: Store, root: Listing, deepest: int = _DEEPEST_WALK, left_out: list[LeftOut] | None = None
+) -> Iterator[Step]:
+    """Every step in or below a folder, once each, however many links lead to it. It appends to `left_out`."""
     seen = {store.resolved(root.path)}
     pending = [(root, 0)]
     while pending:
@@ -192,8 +207,14 @@ def walk(store: Store, root: Listing, deepest: int = _DEEPEST_WALK) -> Iterator[
         children = list(_children(store, listing)) if depth < deepest else []
         format = unsharded_format(listing)
         is_all_that_was_given = depth == 0 and not children
-        if format and format.is_listed(listing, is_all_that_was_given) and not any(map(sharded_format, children)):
-            yield from _unsharded_steps(listing)
+        if format and not any(map(sharded_format, children)):
+            if format.is_listed(listing, is_all_that_was_given):
+                yield from _unsharded_steps(listing)
+            elif left_out is not None and len(left_out) < _MOST_LEFT_OUT:
+                first, *more = filter(format.is_own_file, listing.files)
+                others = f", nor are those of {len(more):,} more in its folder" if more else ""
+                reason = f"its name is not one that trainers give a model{others}. To read it, give it as the source"
+                left_out.append(LeftOut(listing.child(first), reason))
         for child in reversed(children):
             if (real := store.resolved(child.path)) not in seen:
                 seen.add(real)

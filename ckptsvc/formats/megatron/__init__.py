@@ -7,8 +7,9 @@ import re
 from collections.abc import Iterator, Sequence
 
 from ...catalog import Catalog
+from ...catalog.boxes import coordinates
 from ...errors import DamagedCheckpoint
-from ...storage import Listing, Store
+from ...storage import File, Listing, Store
 from ..base import Format, ReadOptions
 from ..dcp import Dcp
 
@@ -47,6 +48,14 @@ class Megatron(Format):
     def config_dirs(self, store: Store, path: str) -> list[str]:
         own = (os.path.join(path, "tokenizer"), os.path.join(path, _NEMO_CONTEXT, "nemo_tokenizer"))
         return [path, *own, os.path.dirname(path)]
+
+    def place_in_mesh(self, catalog: Catalog, file: File) -> dict[str, int]:
+        """A legacy file's rank counts only the model-parallel ranks."""
+        if file.name not in LEGACY_FILES:
+            return super().place_in_mesh(catalog, file)
+        degrees = catalog.training.model_parallel
+        axes = [axis for axis in ("pipeline", "expert", "tensor") if axis in degrees]
+        return dict(zip(axes, coordinates(file.rank or 0, tuple(degrees[axis] for axis in axes)), strict=True))
 
     def find_damage(self, store: Store, path: str, on_one_node: bool) -> Iterator[DamagedCheckpoint]:
         from .legacy import damaged_files

@@ -60,14 +60,21 @@ class Settings:
         values = self.values
         degrees = {"tensor": self.tp, "pipeline": self.pp, "expert": self.ep}
         counts = [value if is_count(value) else None for value in (step, values.get("consumed_train_samples"))]
+        world_size, context = self.count("world_size", 0) or ranks, self.count("context_parallel_size", 1)
+        data, rest = divmod(world_size or 0, self.tp * self.pp * max(1, context))
+        axes = {"pipeline": self.pp, "data": data, "context": context, "tensor": self.tp}
+        if values.get("use_tp_pp_dp_mapping"):
+            axes = {"data": data} | axes
+        is_known = bool(values and data and not rest)
         return Training(
             step=counts[0],
-            world_size=self.count("world_size", 0) or ranks,
+            world_size=world_size,
             precision=next((name for name in ("bf16", "fp16") if values.get(name)), "fp32" if values else None),
             writer="Megatron",
             samples=counts[1],
             model_parallel={kind: degree for kind, degree in degrees.items() if degree > 1},
             model_settings=values,
+            mesh={axis: size for axis, size in axes.items() if is_known and (size > 1 or axis == "data")},
         )
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from ...catalog import Catalog
 from ...errors import DamagedCheckpoint
-from ...storage import Store
+from ...storage import File, Store
 from ..base import Extras, Format, ReadOptions
 from ..safetensors.header import damaged_headers
 from .names import MANIFEST, parse_shard_name
@@ -14,6 +14,7 @@ from .names import MANIFEST, parse_shard_name
 
 class Native(Format):
     name = "native"
+    has_tags = True
 
     def is_own_file(self, name: str) -> bool:
         return name == MANIFEST
@@ -31,6 +32,15 @@ class Native(Format):
         from .reader import peek_step
 
         return peek_step(store, store.listing(path))
+
+    def mesh(self, catalog: Catalog) -> dict[str, int]:
+        return {**catalog.training.model_parallel, "data": catalog.training.world_size or 1}
+
+    def place_in_mesh(self, catalog: Catalog, file: File) -> dict[str, int]:
+        if not catalog.training.model_parallel and catalog.key is None:
+            return {} if file.rank is None else {"data": file.rank}
+        part, rank = divmod(catalog.files.index(file), catalog.training.world_size or 1)
+        return {**dict.fromkeys(catalog.training.model_parallel, part), "data": rank}
 
     def read_extras(self, store: Store, catalog: Catalog, rank: int) -> Extras:
         from .extras import read_extras

@@ -10,9 +10,11 @@ from ...errors import DamagedCheckpoint
 from ...planned import PlannedFiles
 from ...storage import Listing, Store
 from ..base import CheckpointPlan, ExportRequest, Format, ReadOptions, ResumeRequest
-from .conventions import INDEX_SUFFIX, MODEL, PIECES_FILE, SUFFIX, stem_of
+from .conventions import ADAPTER, INDEX_SUFFIX, MODEL, OPTIMIZER, PIECES_FILE, SUFFIX, stem_of
 from .header import damaged_headers
 from .plan import plan_folder, plan_one_file
+
+_OTHER_MODELS = {ADAPTER, "diffusion_pytorch_model", "consolidated"}
 
 
 class Safetensors(Format):
@@ -35,9 +37,13 @@ class Safetensors(Format):
         return CheckpointPlan(PlannedFiles.of(files))
 
     def is_listed(self, listing: Listing, is_root: bool) -> bool:
-        """Many kinds of data are stored as safetensors, so only a model's usual file name counts."""
+        """Many kinds of data are stored as safetensors, so a model needs a usual file name or a config."""
         stems = set(filter(None, map(stem_of, listing.files)))
-        return MODEL in stems or any(map(PIECES_FILE.fullmatch, listing.files)) or (is_root and len(stems) == 1)
+        if MODEL in stems or any(map(PIECES_FILE.fullmatch, listing.files)):
+            return True
+        return len(stems := stems - {OPTIMIZER} or stems) == 1 and (
+            is_root or stems <= _OTHER_MODELS or "config.json" in listing.files
+        )
 
     def belongs_to_sibling(self, folder: str, parent: Listing) -> bool:
         """DCP's HuggingFaceStorageWriter leaves the ranks' pieces there when it has joined them."""

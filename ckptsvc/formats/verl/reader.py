@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 from collections import Counter
@@ -163,7 +164,8 @@ def _mesh(ranks: Sequence[_Rank]) -> dict[str, int]:
     for name, first in ranks[0].tensors.items():
         if first.mesh and len(first.mesh.names) == len(first.mesh.coordinate):
             sizes = mesh_shape([mesh for rank in ranks if (mesh := rank.tensors[name].mesh)])
-            return dict(zip(plain(first.mesh.names), sizes, strict=True))
+            if math.prod(sizes) == len(ranks):
+                return dict(zip(plain(first.mesh.names), sizes, strict=True))
     return {}
 
 

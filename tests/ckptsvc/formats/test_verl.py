@@ -3,14 +3,13 @@
 import json
 import os
 import shutil
-import subprocess
-import sys
 
 import pytest
 import torch
 
 import ckptsvc
 from tests.support.cases import FIXTURES, Case, assert_export_is, assert_same_tensors, load_export
+from tests.support.deepspeed_writer import run_ranks
 from tests.support.processes import ROOT
 
 REAL = sorted(path.name for path in (FIXTURES / "trainers").glob("verl*"))
@@ -36,10 +35,8 @@ def real(tmp_path):
 
 @pytest.fixture(scope="module")
 def written(tmp_path_factory):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=4", "--rdzv-backend=c10d"]
     folder = tmp_path_factory.mktemp("verl")
-    command = [*torchrun, "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "-m", "tests.support.verl_writer"]
-    subprocess.run([*command, folder, json.dumps(MESHES)], cwd=ROOT, check=True)
+    run_ranks(ROOT / "tests" / "support" / "verl_writer.py", [folder, json.dumps(MESHES)], world_size=4)
     return folder
 
 

@@ -60,6 +60,18 @@ def test_steps_are_grouped_by_run(server):
     }
 
 
+def test_unrelated_checkpoints_are_separate_runs_and_other_files_are_named(tmp_path):
+    for name in ("dcp-fsdp2", "dcp-tp4"):
+        shutil.copytree(Case.named(name).run, tmp_path / "root" / name)
+    (tmp_path / "root" / "data").mkdir()
+    shutil.copy(Case.named("dcp-tp4").folder / "truth.safetensors", tmp_path / "root" / "data")
+    with serving(tmp_path / "root") as client:
+        runs = urls(client, "runs")
+        assert list(runs) == ["dcp-fsdp2", "dcp-tp4"]
+        assert client.get(runs["dcp-tp4"] + "/stats").json()["steps"] == [3]
+        assert [item["name"] for item in client.get("/v1/left-out").json()["items"]] == ["root/data/truth.safetensors"]
+
+
 def test_stats_are_the_librarys_page_by_page(client, url_of):
     url, rows, token = url_of("z2-bf16-everything") + "/stats", [], ""
     while token or not rows:

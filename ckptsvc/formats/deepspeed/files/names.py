@@ -37,6 +37,16 @@ def ranks_in(name: str) -> tuple[int | None, int | None]:
     return (int(match["rank"]) if match["rank"] else None, int(match["mp"])) if match else (None, None)
 
 
+def place_in(name: str, tensor_degree: int) -> dict[str, int]:
+    """The pipeline stage and the tensor-parallel rank, as far as the name tells them."""
+    if layer := _LAYER.fullmatch(name):
+        return {"tensor": int(layer["tp"] or 0)}
+    if match := re.search(_MP, name):
+        stage, rank = divmod(int(match["mp"]), tensor_degree)
+        return {"pipeline": stage, "tensor": rank}
+    return {}
+
+
 def parts_in(name: str) -> list[tuple[str, str]]:
     """The layer, expert and expert-parallel numbers in a file name."""
     return re.findall(r"(layer|model|expert|expp_rank)_([0-9]+)", name)
