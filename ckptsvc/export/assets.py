@@ -7,7 +7,7 @@ import json
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..catalog import DType
@@ -38,10 +38,17 @@ class Assets:
     adapter_config: File | None = None
     warnings: list[str] = field(default_factory=list)
 
+    def or_adapter_config(self, recorded: Mapping[str, Any] | None) -> Assets:
+        """With the settings that the checkpoint itself records, if no adapter_config.json was found."""
+        if recorded is None or self.adapter_config is not None:
+            return self
+        return replace(self, configs=replace(self.configs, adapter=recorded))
+
     def plan(self, options: ExportOptions) -> list[PlannedFile]:
         files, config = self.files, self.configs.model
+        made = []
         if options.adapter:
-            if self.adapter_config is None:
+            if self.configs.adapter is None:
                 raise NotFound(
                     f"No {ADAPTER_CONFIG} lies beside the checkpoint, and the weights do not tell its settings, such "
                     f"as lora_alpha. Give the folder that has it as {option('assets_from')}. "
@@ -51,8 +58,11 @@ class Assets:
                 )
             # With the model's config.json in the folder, a loader would look for the model's weights.
             files = {name: file for name, file in files.items() if name not in (CONFIG, _GENERATION_CONFIG)}
-            files[ADAPTER_CONFIG] = self.adapter_config
-        return [
+            if self.adapter_config is None:
+                made.append(PlannedFile(ADAPTER_CONFIG, render(self.configs.adapter)))
+            else:
+                files[ADAPTER_CONFIG] = self.adapter_config
+        return made + [
             PlannedFile(name, render(_with_dtype(dict(config), options.float_type)))
             if name == CONFIG and config is not None
             else PlannedFile.copy(name, file)

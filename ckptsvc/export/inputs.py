@@ -97,7 +97,10 @@ def find_inputs(
         opened = _open_model(store, options.base, ReadOptions(), open_one)
         base = Input(opened, find_assets(store, opened.asset_dirs, ExportOptions()))
     base_dirs = base.source.asset_dirs if base else ()
-    steps = (Input(s, find(store, s.asset_dirs, options, base_dirs)) for s in _oldest_first(sources, options))
+    steps = (
+        Input(s, find(store, s.asset_dirs, options, base_dirs).or_adapter_config(s.catalog.adapter_config))
+        for s in _oldest_first(sources, options)
+    )
     return Inputs(tuple(steps), base, options)
 
 

@@ -9,10 +9,11 @@ from dataclasses import replace
 
 from ..catalog import Catalog, Parameter
 from ..errors import ExportRefused
-from ..formats.safetensors.conventions import AVERAGE_KEY
 from ..wording import option, some
 from .base import Context
 from .cast import scaled_or_packed
+
+AVERAGE_KEY = "ckptsvc.average"  # in an export's metadata: the source, step and weight of each term
 
 
 def average(contexts: Sequence[Context]) -> Context:

@@ -20,7 +20,6 @@ OPTIMIZER_JSON = "optimizer.json"
 VERSION_KEY = "ckptsvc.version"  # in every file of ours that has metadata
 STEP_KEY = "ckptsvc.step"
 TIED_KEY = "ckptsvc.tied"
-AVERAGE_KEY = "ckptsvc.average"  # the source, step and weight of each term
 ASSETS_KEY = "ckptsvc.assets"
 OPTIMIZER_KEY = "ckptsvc.optimizer"  # optimizer.json, in an export that is one file
 

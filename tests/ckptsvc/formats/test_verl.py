@@ -133,3 +133,19 @@ def test_plain_tensors_that_differ_by_rank_are_not_taken_for_the_model(tmp_path,
     for rank in range(2):
         torch.save({"weight": torch.full((2,), rank * 1.0)}, step / f"model_world_size_2_rank_{rank}.pt")
     assert "differ in their copies of weight" in refusal(step)
+
+
+def test_a_lora_run_gives_an_adapter_and_a_merged_model(tmp_path, out):
+    from peft import PeftModel
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    case = Case(FIXTURES / "trainers" / "verl-fsdp2-lora")
+    ckptsvc.convert(case.run, tmp_path / "adapter", adapter=True)
+    ckptsvc.convert(case.run, out, merge_lora=True)
+    base = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(out))
+    frozen = {name: weight for name, weight in case.weights.items() if ".lora_" not in name}
+    base.load_state_dict({n.removeprefix("base_model.model.").replace(".base_layer", ""): w for n, w in frozen.items()})
+    model = PeftModel.from_pretrained(base, tmp_path / "adapter")
+    assert_same_tensors(model.state_dict(), case.weights)
+    assert model.base_model.model.model.layers[0].self_attn.q_proj.scaling == {"default": 6 / 3}
+    torch.testing.assert_close(load_export(out), dict(model.merge_and_unload().state_dict()))
