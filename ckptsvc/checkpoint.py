@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from . import descriptions
 from .catalog import WEIGHT
+from .errors import UsageError
 from .formats import ReadOptions, Source, open_source
 from .formats.safetensors.plan import cut_rows
-from .options import ExportOptions, PathLike, Rows, as_path, as_slice
+from .options import FLOAT_TYPES, ExportOptions, PathLike, Rows, as_path, as_slice, dtype_name, parse_dtype
 from .planned import Output
 from .reading import ChecksumVerifier, TensorReader, UnreadBytes
 from .storage import Store
-from .wording import some
+from .wording import option, some
 
 if TYPE_CHECKING:
     import torch
@@ -37,9 +38,16 @@ def open(
     `tag` or `step` picks one of a run's steps, and `shard_dirs` adds the folders of other nodes. `tp_rules` is a
     JSON file that says how tensor-parallel pieces join, if the checkpoint does not. `key` picks one of several state
     dicts or models, such as "ema".
+
+    `source` may also be `hf://NAMESPACE/NAME[@REVISION]`, or a server's `http://HOST:PORT/v1/checkpoints/ID`.
     """
     options, store = read_options(ExportOptions.for_reading(locals())), Store()
-    return Checkpoint(store, open_source(store, as_path(source), tag, step, options))
+    if (path := as_path(source)).startswith(("http://", "https://")):
+        for name, value in {"tag": tag, "step": step, "shard_dirs": shard_dirs or None, "tp_rules": tp_rules}.items():
+            if value is not None:
+                raise UsageError(f"A server's URL names one step. Leave out {option(name)}.", option=name)
+        return _ServedCheckpoint(path, key)
+    return Checkpoint(store, open_source(store, path, tag, step, options))
 
 
 def read_options(options: ExportOptions) -> ReadOptions:
@@ -121,12 +129,15 @@ class Checkpoint:
         Without a `dtype` they have their stored dtypes, which for master weights is fp32. A `dtype` casts the
         tensors that `convert` would cast.
         """
-        from .pytorch.state_dict import LazyStateDict
-
         missing = self._catalog.missing
         lacks = [f"{self.path} never stored {some(missing, 4)}, so the state dict lacks them."] if missing else []
         for warning in (*self._catalog.warnings, *lacks):
             warnings.warn(warning, stacklevel=2)
+        return self._state_dict(None if dtype is None else dtype_name(dtype))
+
+    def _state_dict(self, dtype: str | None) -> Mapping[str, torch.Tensor]:
+        from .pytorch.state_dict import LazyStateDict
+
         return LazyStateDict(self._store, self._catalog, dtype)
 
     def load_into(
@@ -152,3 +163,32 @@ class Checkpoint:
             "step": self._catalog.step_of(parameter),
             "hyperparameters": self._catalog.hyperparameters(parameter),
         }
+
+
+class _ServedCheckpoint(Checkpoint):
+    """Tensors are read by Range requests. Descriptions come from the server, and so speak of the shards."""
+
+    def __init__(self, url: str, key: str | None) -> None:
+        from .client.remote import Remote
+
+        self._remote = Remote(url, key)
+        store, catalog = self._remote.open()
+        super().__init__(store, Source(catalog, "as given", ()))
+
+    def summary(self) -> descriptions.Summary:
+        return self._remote.summary
+
+    def parameters(self) -> list[descriptions.ParameterRow]:
+        return list(self._remote.rows)
+
+    def describe(self, name: str) -> descriptions.ParameterDetail:
+        return self._remote.describe(name)
+
+    def _state_dict(self, dtype: str | None) -> Mapping[str, torch.Tensor]:
+        from .pytorch.state_dict import LazyStateDict
+
+        if dtype is None:
+            return super()._state_dict(None)
+        return LazyStateDict(
+            *self._remote.open(next(name for name, known in FLOAT_TYPES.items() if known is parse_dtype(dtype))), None
+        )

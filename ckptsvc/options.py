@@ -163,7 +163,7 @@ class ExportOptions:
         return [path for name, value in self.given.items() if OPTIONS[name].is_path for path in as_tuple(value)]
 
     def with_absolute_paths(self) -> ExportOptions:
-        return self._with_paths(lambda path: urls.absolute(as_path(path)))
+        return self._with_paths(lambda path: urls.absolute_source(as_path(path)))
 
     @property
     def float_type(self) -> DType:

@@ -107,7 +107,7 @@ def add_options(parser: ArgumentParser, title: str, names: Iterable[str]) -> Non
 
 
 def add_source(parser: ArgumentParser, options: Iterable[str] = READING, nargs: str | None = None) -> None:
-    about = "a run folder, a step folder, a Trainer's output folder, a shard, safetensors, or any of them in a bucket"
+    about = "a run folder, a step folder, a shard or a model, on a disk or in a bucket; or hf://NAMESPACE/NAME"
     parser.add_argument("source", metavar="SRC", nargs=nargs, help=about)
     add = parser.add_argument_group("which step").add_argument
     add("--tag", metavar="T", help="take the step in the folder of this name")

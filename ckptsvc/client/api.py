@@ -13,7 +13,7 @@ from urllib.parse import quote
 
 from .. import errors
 from ..catalog import WEIGHT
-from ..options import OPTIONS, QUERY_OPTIONS, PathLike, Rows, as_path, as_slice, as_tuple
+from ..options import OPTIONS, QUERY_OPTIONS, PathLike, Rows, as_path, as_slice, as_tuple, dtype_name
 from ..storage.resumable import ResumableFile
 from ..wording import some
 from .sinks import MemorySink, Sink
@@ -175,7 +175,7 @@ class Client:
         **options: Any,
     ) -> Json:
         """Start a job with `convert`'s options, and return it. Retries never start it twice."""
-        body = {"checkpoints": as_tuple(checkpoints), "pattern": pattern, "options": _with_lists(options)}
+        body = {"checkpoints": as_tuple(checkpoints), "pattern": pattern, "options": _as_json(options)}
         headers = {"Idempotency-Key": idempotency_key or os.urandom(16).hex(), "Content-Type": "application/json"}
         return self._json("POST", "/v1/jobs", content=json.dumps(body, default=os.fspath), headers=headers)
 
@@ -235,6 +235,40 @@ class Client:
         sink = MemorySink()
         self._fetch(_url("checkpoints", checkpoint, "parameters", name, "state"), query, sink)
         return sink.as_safetensors()
+
+    def _size_and_etag_of_tensors(self, checkpoint: str, query: Json) -> tuple[int, str]:
+        def attempt() -> tuple[int, str]:
+            url = _url("checkpoints", checkpoint, "tensors")
+            with self._response("GET", url, query, headers={"Range": "bytes=0-0"}) as response:
+                size = response.headers.get("content-range", "").rpartition("/")[2]
+                if not size.isdecimal() or "etag" not in response.headers:
+                    raise _unexpected_response(response)
+                return int(size), response.headers["etag"]
+
+        return self._retrying(attempt)
+
+    def _read_tensors(self, checkpoint: str, query: Json, etag: str, offset: int, buffer: memoryview) -> None:
+        wanted = f"{offset}-{offset + len(buffer) - 1}"
+        headers = {"Range": f"bytes={wanted}", "If-Match": etag}
+
+        def attempt() -> None:
+            with self._response("GET", _url("checkpoints", checkpoint, "tensors"), query, headers=headers) as response:
+                is_range = response.headers.get("content-range", "").startswith(f"bytes {wanted}/")
+                if not is_range or response.headers.get("etag") != etag:
+                    raise _unexpected_response(response)
+                done = 0
+                for block in response.iter_raw():
+                    buffer[done : (done := done + len(block))] = block
+                if done < len(buffer):
+                    raise _Transient(_unexpected_response(response), 0)
+
+        try:
+            self._retrying(attempt)
+        except errors.CkptsvcError as error:
+            if error.code != "precondition_failed":
+                raise
+            message = f"The checkpoint {checkpoint} changed on the server while it was open. Open it again."
+            raise errors.DamagedCheckpoint(message, "checkpoint_changed") from None
 
     def _all(self, url: str, **query: Any) -> list[Json]:
         items: list[Json] = self._all_pages(url, "items", query)["items"]
@@ -355,10 +389,12 @@ def _job_id(job: str | Json) -> str:
     return job if isinstance(job, str) else str(job["id"])
 
 
-def _with_lists(options: Json) -> Json:
-    """Turn a single value or a mapping into a list, for the options that take a list."""
+def _as_json(options: Json) -> Json:
+    """Python's forms of the options as the server takes them: a single value becomes a list, a dtype its name."""
     if not isinstance(weights := options.get("weights", ""), str):
         options = options | {"weights": ",".join(map(str, weights))}
+    if "dtype" in options:
+        options = options | {"dtype": dtype_name(options["dtype"])}
     return options | {
         name: ["=".join(entry) if isinstance(entry, tuple) else entry for entry in as_tuple(value)]
         for name, value in options.items()
@@ -374,4 +410,4 @@ def _export_query(**options: Any) -> Json:
             "options of convert.",
             option=unknown[0],
         )
-    return _with_lists(options)
+    return _as_json(options)

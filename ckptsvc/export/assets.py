@@ -73,7 +73,7 @@ class Assets:
 def find_assets(store: Store, folders: Sequence[str], options: ExportOptions, base_dirs: Sequence[str] = ()) -> Assets:
     """`folders` are those beside the checkpoint, nearest first. `assets_from` comes before them, and the base after."""
     search = _Search(store)
-    given = None if options.assets_from is None else store.absolute(options.assets_from)
+    given = None if options.assets_from is None else store.absolute(options.assets_from, with_weights=False)
     if given is not None:
         search.add_folder(given, has_this_step=given in folders[:1])
         if not search.files:

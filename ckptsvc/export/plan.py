@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from ..catalog import WEIGHT, Catalog, DType
 from ..errors import ExportRefused
 from ..formats import ExportRequest, Source, format_named
-from ..formats.safetensors.plan import plan_states
+from ..formats.safetensors.plan import plan_one_file, plan_states
 from ..options import ExportOptions
 from ..planned import PlannedFile
 from ..storage import Store
@@ -65,6 +65,14 @@ def plan_parameter(
     }
     file = plan_states(catalog, name, file_name, dtypes, rows)
     return Plan((file,), with_names(replace(typed, missing={}), {name: name}), catalog.warnings)
+
+
+def plan_tensors(catalog: Catalog, dtype: str | None) -> PlannedFile:
+    """All that a checkpoint holds by name, as one file. Without a `dtype`, each weight keeps its stored one."""
+    if dtype is not None:
+        catalog = cast(catalog, Context(catalog, ExportOptions(dtype=dtype)))
+    has_states = bool(catalog.groups) and not catalog.optimizer_problem
+    return plan_one_file(catalog, ExportOptions(optimizer=has_states, tied="once"), "tensors.safetensors")
 
 
 def require_optimizer_state(store: Store, source: Source) -> None:

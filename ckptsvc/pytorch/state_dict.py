@@ -33,11 +33,9 @@ def read_weight(catalog: Catalog, name: str, reader: TensorReader) -> torch.Tens
 class LazyStateDict(Mapping[str, torch.Tensor]):
     """It keeps no tensor, so each lookup reads the files again and gives a new one."""
 
-    def __init__(self, store: Store, catalog: Catalog, dtype: str | torch.dtype | None) -> None:
+    def __init__(self, store: Store, catalog: Catalog, dtype: str | None) -> None:
         self._store = store
-        self._catalog = (
-            catalog if dtype is None else cast(catalog, Context(catalog, ExportOptions.of({"dtype": dtype})))
-        )
+        self._catalog = catalog if dtype is None else cast(catalog, Context(catalog, ExportOptions(dtype=dtype)))
         # One CRC may cover many tensors, so all lookups share a verifier. It is finished when each has been read.
         self._verifier = ChecksumVerifier(catalog.checksums)
         self._is_blockwise = all(checksums.is_blockwise for checksums in catalog.checksums.values())

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ..errors import NotFound
 from ..export.inputs import find_inputs
-from ..export.plan import plan_export, require_optimizer_state
+from ..export.plan import plan_export, plan_tensors, require_optimizer_state
 from ..formats import Source
 from ..formats.safetensors.conventions import ADAPTER, MODEL, OPTIMIZER, OPTIMIZER_JSON, SUFFIX, stem_of
 from ..options import ExportOptions
@@ -40,6 +40,14 @@ class ExportPlans:
             names = some(download.file.name for download in self.files(source, replace(options, allow_missing=True)))
             raise NotFound(f"This checkpoint has no file {name!r}. Choose from: {names}.", "file_not_found")
         return download
+
+    def tensors(self, source: Source, dtype: str | None, key: str | None) -> Download:
+        catalog = source.catalog
+
+        def downloads() -> dict[str, Download]:
+            return {"": Download.of(self._store, catalog, plan_tensors(catalog, dtype), key)}
+
+        return self._plans.get((catalog.path, dtype, key), catalog.version, downloads)[""]
 
     def plan(self, source: Source, options: ExportOptions) -> dict[str, Download]:
         """The downloads by file name, sorted. They are cached, because computing an ETag visits every tensor."""

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from .. import limits
 from ..errors import AccessDenied, DamagedCheckpoint
-from . import urls
+from . import hub, urls
 from .disk import Disk, DiskReader
 from .files import Decompressed, File, Listing, damaged
 
@@ -38,8 +38,14 @@ class Store:
     def allows(self, path: str) -> bool:
         return self.roots is None or os.path.join(urls.resolved(path), "").startswith(self.roots)
 
-    def absolute(self, path: str) -> str:
-        return urls.absolute(path)
+    def absolute(self, path: str, *, with_weights: bool = True) -> str:
+        """A model on the Hugging Face Hub is downloaded first. A store with roots never downloads."""
+        if not path.startswith(hub.SCHEME):
+            return urls.absolute(path)
+        if self.roots is not None:
+            message = f"{path} is outside the served roots. Download it into one of them."
+            raise AccessDenied(message, "outside_roots")
+        return hub.download(path, with_weights)
 
     def resolved(self, path: str) -> str:
         """The one name of whatever `path` leads to."""

@@ -4,6 +4,7 @@ import os
 import posixpath
 
 from ..errors import UsageError
+from . import hub
 
 _SCHEMES = ("s3://", "gs://", "az://")
 
@@ -28,6 +29,11 @@ def absolute(path: str) -> str:
     if "://" in path:
         raise UsageError(f"{path} is a URL of a kind that ckptsvc cannot reach. Use {', '.join(_SCHEMES)} or a path.")
     return os.path.abspath(path)
+
+
+def absolute_source(path: str) -> str:
+    """For a path that is only read, and so may name a model on the Hugging Face Hub."""
+    return path if path.startswith(hub.SCHEME) else absolute(path)
 
 
 def resolved(path: str) -> str:

@@ -78,6 +78,18 @@ def routes(registry: Registry, exports: ExportPlans, downloads: DownloadServer) 
         plan = plan_parameter(catalog, name, f"{name}.safetensors", wanted, cut, dtype)
         return downloads.respond(request, Download.of(registry.store, catalog, plan.files[0], key, UnreadBytes.SKIP))
 
+    @get_and_head(router, "/{id}/tensors")
+    def get_tensors(
+        request: Request,
+        id: Segment,
+        dtype: Annotated[
+            FloatType | None, Query(description="Cast the weights; by default they are as stored.")
+        ] = None,
+        key: Key = None,
+    ) -> Response:
+        """Every stored weight and optimizer state as one safetensors file. `ckptsvc.open(URL)` reads ranges of it."""
+        return downloads.respond(request, exports.tensors(registry.source(id, key), dtype, key))
+
     @router.get("/{id}/files")
     def list_files(id: Segment, options: ExportQuery, paging: Pages) -> Page[FileItem]:
         """The files that `ckptsvc convert --optimizer` would write."""
