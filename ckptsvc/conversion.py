@@ -117,7 +117,9 @@ def _convert(
     if to.one_file and (name := next((n for n in options.given if OPTIONS[n].needs_folder and n != ignored), None)):
         raise UsageError(f"{path} is one file, and {option(name)} needs a folder. Name a folder.", option=name)
     store = Store()
-    opened = [open_source(store, as_path(source), tag, step, read_options(options)) for source in sources]
+    uses_optimizer = options.optimizer or options.trainable_only or options.adapter or options.combines
+    reading = replace(read_options(options), weights_only=not uses_optimizer)
+    opened = [open_source(store, as_path(source), tag, step, reading) for source in sources]
     return export(store, find_inputs(store, opened, options, find=partial(_assets_for, to)), to, how)
 
 

@@ -24,10 +24,12 @@ class ReadOptions:
     tp_rules: str | None = None  # the path of a file that says how tensor-parallel pieces join
     key: str | None = None  # which of several state dicts or models to read
     allow_missing: bool = False  # if the fp32 masters were deleted, read the 16-bit weights
+    # A hint: a format may leave out optimizer state that is slow to parse, if the export of the weights stays the same.
+    weights_only: bool = False
 
     @classmethod
     def of(cls, options: ExportOptions) -> ReadOptions:
-        return cls(**{field.name: getattr(options, field.name) for field in fields(cls)})
+        return cls(**{field.name: getattr(options, field.name, field.default) for field in fields(cls)})
 
 
 DEFAULT_READ_OPTIONS = ReadOptions()

@@ -73,6 +73,13 @@ class TorchFiles:
             raise limits.exceeded(file, "bytes of pickle", limits.PICKLE_BYTES)
         return TorchFile(file, self._tree(directory.read(pickle), file), self, directory, {})
 
+    def require_complete(self, file: File) -> None:
+        """Raise if the file is cut short or is no archive. A zip's pickle is not read."""
+        if self.reader.read_start(file, 32).startswith(zipdir.SIGNATURE):
+            zipdir.ZipDirectory(file, self.reader)
+        else:
+            self.open(file)
+
     def _tree(self, pickle: bytes, file: File) -> Any:
         key = hashlib.sha256(pickle if self._verbatim else _without_device(pickle)).digest()
         is_large = len(pickle) > _PICKLE_BYTES_KEPT

@@ -26,7 +26,7 @@ class Verl(Format):
     def read(self, store: Store, paths: Sequence[str], options: ReadOptions) -> Catalog:
         from .reader import read_catalog
 
-        return read_catalog(store, list(map(store.listing, paths)), options.allow_missing)
+        return read_catalog(store, list(map(store.listing, paths)), options)
 
     def config_dirs(self, store: Store, path: str) -> list[str]:
         return [path, os.path.join(path, "huggingface"), os.path.join(path, "lora_adapter"), os.path.dirname(path)]

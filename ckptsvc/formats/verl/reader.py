@@ -16,6 +16,7 @@ from ...errors import FilesAbsent, NotFound
 from ...reading import TensorReader
 from ...storage import File, Listing, Reader, Store
 from ...wording import option, some
+from ..base import ReadOptions
 from ..errors import UNREADABLE_TENSOR, missing_files, wrong_file
 from ..torchfile import TorchFiles, fields
 from ..torchfile.distributed import LocalShards, local_shards, mesh_shape
@@ -31,9 +32,9 @@ _LORA_SETTINGS = "lora_train_meta.json"
 _LORA_LAYER = re.compile(r"(base_model\.model\.)?(?P<layer>.+)\.lora_(embedding_)?A\.")
 
 
-def read_catalog(store: Store, listings: Sequence[Listing], allow_missing: bool) -> Catalog:
+def read_catalog(store: Store, listings: Sequence[Listing], options: ReadOptions) -> Catalog:
     path = listings[0].path
-    model_files, optimizer_files, warnings = _rank_files(store, listings, allow_missing)
+    model_files, optimizer_files, warnings = _rank_files(store, listings, options.allow_missing)
     with store.reader() as reader:
         opener, joiner = TorchFiles(reader), Joiner(TensorReader(reader))
         reader.expect(model_files)
@@ -42,8 +43,11 @@ def read_catalog(store: Store, listings: Sequence[Listing], allow_missing: bool)
         model = _join_model(path, model_files, ranks, joiner)
         groups: list[Group] = []
         parameters, problem = model.parameters, None
-        if optimizer_files:
-            reader.expect(optimizer_files)
+        reader.expect(optimizer_files)
+        if options.weights_only and not _depends_on_optimizer(path, model):
+            for file in optimizer_files:
+                opener.require_complete(file)
+        elif optimizer_files:
             try:
                 parameters, groups = OptimizerStates(opener, optimizer_files, joiner).attach(model)
             except UnknownOrder as error:
@@ -73,6 +77,13 @@ def read_catalog(store: Store, listings: Sequence[Listing], allow_missing: bool)
         consulted=(lora_file,) if lora_file else (),
         adapter_config=adapter_config,
     )
+
+
+def _depends_on_optimizer(path: str, model: Model) -> bool:
+    """Its files take three times as long to parse. They may tell ties, the step, and which weights are quantized."""
+    weights = (parameter.weight for parameter in model.parameters.values())
+    may_be_packed = any(weight.shape[1:] == (1,) for weight in weights)
+    return bool(model.equal_to) or may_be_packed or _step(path, {}) is None
 
 
 def _rank_files(

@@ -70,7 +70,14 @@ def test_a_file_of_another_step_is_named(part, written, tmp_path, refusal):
     step = shutil.copytree(written / "fsdp1-hybrid-orig/checkpoint/global_step_3/actor", tmp_path / "actor")
     name = f"{part}_world_size_4_rank_3.pt"
     shutil.copy(written / "later/checkpoint/global_step_4/actor" / name, step)
-    assert refusal(step).startswith(f"error: {step / name} (rank 3) is from another save")
+    assert refusal(step, "--optimizer").startswith(f"error: {step / name} (rank 3) is from another save")
+
+
+@pytest.mark.parametrize("name", ["verl-fsdp1", "verl-fsdp2", "verl-fsdp1-hybrid"])
+def test_the_weights_file_is_the_same_with_and_without_the_optimizer(name, tmp_path):
+    for optimizer in (False, True):
+        ckptsvc.convert(FIXTURES / "trainers" / name / "checkpoint", tmp_path / str(optimizer), optimizer=optimizer)
+    assert (tmp_path / "True/model.safetensors").read_bytes() == (tmp_path / "False/model.safetensors").read_bytes()
 
 
 def test_the_key_picks_the_role(real, refusal):
@@ -119,7 +126,7 @@ def test_the_weights_do_not_need_every_optimizer_file(real, out):
 def test_a_copy_of_another_ranks_file_is_named(name, pattern, real, refusal):
     case, actor = real(name)
     shutil.copy(actor / pattern.format(0), actor / pattern.format(1))
-    assert f"{pattern.format(1)} (rank 1) was written by rank 0" in refusal(case.run)
+    assert f"{pattern.format(1)} (rank 1) was written by rank 0" in refusal(case.run, "--optimizer")
 
 
 def test_a_file_of_another_model_is_named(real, refusal):
