@@ -29,7 +29,9 @@ class ReadOptions:
 
     @classmethod
     def of(cls, options: ExportOptions) -> ReadOptions:
-        return cls(**{field.name: getattr(options, field.name, field.default) for field in fields(cls)})
+        return cls(
+            **{field.name: getattr(options, field.name) for field in fields(cls) if field.name != "weights_only"}
+        )
 
 
 DEFAULT_READ_OPTIONS = ReadOptions()
