@@ -46,16 +46,18 @@ class Batch:
             )
 
     def steps(self) -> list[Step]:
-        """In the order of their paths and numbers, without the batch's own output."""
+        """In the order of their paths and numbers, without the batch's own output or its base."""
         store = Store()
         if store.exists(self.root) and not store.is_folder(self.root):
             raise UsageError(f"{self.root} is a file. Give batch a folder, or use convert.")
         below_root = urls.lies_in(self.output, self.root)
+        base = self.options.base
         steps = [
             step
             for step in walk(store, store.listing(self.root))
             if not (below_root and urls.lies_in(step.path, self.output))
             and not (step.path != self.root and is_module_folder(store, step.path))  # exported with its model
+            and not (base and urls.resolved(step.path) == urls.resolved(base))
             and (self.tag is None or self.tag.strip("/") in self._name(step).split("/"))
             and (self.number is None or step.number(store) == self.number)
         ]

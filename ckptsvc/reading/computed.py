@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -29,7 +30,8 @@ class Computed:
         self.shape = shape
         paths = [fragment.file.path for tensor in inputs for fragment in tensor.fragments(0, min(1, tensor.numel))]
         # Fragments name a file that does not exist, so that reading them fails. It tells whether a bucket is read.
-        self._file = File(f"{max(paths, key=urls.is_url, default='')} (computed)", 0, 0, 0)
+        path = f"{max(paths, key=urls.is_url, default='')} (computed)"
+        self._file = File(path, math.prod(shape) * DType.F32.size, 0, 0)
 
     def as_tensor(self) -> Tensor:
         return Tensor(self.shape, DType.F32, self)

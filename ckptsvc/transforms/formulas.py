@@ -30,7 +30,9 @@ class WeightedSum(Computed):
                 values = operands.read(tensor, start, operands.buffer("term", len(out), DType.F64), DType.F64)
             else:
                 values = operands.read(tensor, start, out)
-            if index == 0:
+            if index == 0 and weight == 1:
+                total[...] = values
+            elif index == 0:
                 np.multiply(values, weight, out=total, dtype=np.float64)
             elif weight == 1:
                 total += values
@@ -83,7 +85,9 @@ class LowRankSum(Computed):
             left = self._left_rows(matrix, first - first % _LEFT_ROWS, operands)[first % _LEFT_ROWS :][: len(part)]
             right = self._right_matrix(matrix, operands)[:, column : column + part.shape[1]]
             product = np.matmul(left, right, out=operands.buffer("product", part.size, DType.F64).reshape(part.shape))
-            np.add(part, product, out=part, dtype=np.float32, casting="same_kind")
+            rounded = operands.buffer("rounded", part.size, DType.F32).reshape(part.shape)
+            rounded[...] = product
+            part += rounded
 
     def _left_rows(self, matrix: int, first: int, operands: Operands) -> Array:
         def make() -> Array:
@@ -144,7 +148,7 @@ def _rectangles(start: int, out: Array, columns: int, rows: int, height: int) ->
     while done < len(out):
         row, column = divmod(start + done, columns)
         whole_rows = 0 if column else (len(out) - done) // columns
-        count = min(whole_rows, rows - row % rows, height - row % rows % height, max(1, 4 * _CHUNK // columns))
+        count = min(whole_rows, rows - row % rows, height - row % rows % height, max(8, 2 * _CHUNK // columns))
         size = count * columns or min(columns - column, len(out) - done)
         yield row, column, out[done : done + size].reshape(count or 1, -1)
         done += size
