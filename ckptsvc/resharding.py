@@ -6,7 +6,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
-from . import limits
 from .catalog import Catalog, Json
 from .catalog.wrappers import with_adapter_names
 from .checkpoint import read_options
@@ -17,6 +16,7 @@ from .formats import PlanOptions, ResumeRequest, Source, format_named, format_of
 from .options import ExportOptions, PathLike, as_path
 from .progress import Progress
 from .reading import TensorReader, UnreadBytes
+from .reshard_options import ReshardOptions
 from .settings_file import read_settings
 from .storage import Store, urls
 from .transforms import Context
@@ -24,8 +24,6 @@ from .transforms.base import with_names
 from .transforms.rename import rename
 from .transforms.ties import with_copies_tied
 from .wording import counted, option, some
-
-TARGETS = ("deepspeed", "dcp")
 
 
 @dataclass(frozen=True)
@@ -41,31 +39,6 @@ class Resharded:
     settings: dict[str, Json]  # what the resuming run's DeepSpeed config must have, by dotted key
     notes: list[str]
     warnings: list[str]
-
-
-@dataclass(frozen=True)
-class ReshardOptions:
-    """The run that will resume, as values that JSON can store."""
-
-    to: str = TARGETS[0]
-    world_size: int | None = None
-    stage: int | None = None
-    ds_config: str | None = None  # a path
-
-    def __post_init__(self) -> None:
-        if self.to not in TARGETS:
-            raise UsageError(f"{option('to')} takes {' or '.join(map(repr, TARGETS))}, not {self.to!r}.", option="to")
-        ranks = self.world_size
-        if ranks is None and self.to == "deepspeed":
-            message = (
-                f"Give the resuming run's number of ranks as {option('world_size')}, or use {option('to', 'dcp')}."
-            )
-            raise UsageError(message, option="world_size")
-        if ranks is not None and (type(ranks) is not int or not 1 <= ranks <= limits.RANKS):
-            message = f"{option('world_size')} takes a number of ranks from 1 to {limits.RANKS:,}, not {ranks!r}."
-            raise UsageError(message, option="world_size")
-        if self.stage is not None and self.to == "dcp":
-            raise UsageError(f"DCP has no ZeRO stage. Leave out {option('stage')}.", option="stage")
 
 
 def reshard(
@@ -92,30 +65,31 @@ def reshard(
 
     The keywords are the options of `ckptsvc reshard`. `progress` is called as by `convert`.
     """
-    options = ExportOptions.of({name: value for name, value in locals().items() if name != "to"})
-    target = ReshardOptions(to, world_size, stage, None if ds_config is None else as_path(ds_config))
+    shared = ExportOptions.of({name: value for name, value in locals().items() if name != "to"})
+    config = None if ds_config is None else as_path(ds_config)
+    options = ReshardOptions(**shared.given, target=to, world_size=world_size, stage=stage, ds_config=config)
     if (folder := as_path(output)) == "-":
         raise UsageError("A checkpoint cannot be written to stdout. Give the folder that the run will load from.")
     store = Store()
     opened = open_source(store, as_path(source), tag, step, read_options(options))
     how = WriteOptions(fsync=fsync, scheduler=scheduler, progress=progress)
-    return write_resharded(store, opened, options, target, urls.absolute(folder), how)
+    return write_resharded(store, opened, options, EmptyFolder(urls.absolute(folder)), how)
 
 
 def write_resharded(
-    store: Store, source: Source, options: ExportOptions, target: ReshardOptions, folder: str, how: WriteOptions
+    store: Store, source: Source, options: ReshardOptions, to: EmptyFolder, how: WriteOptions
 ) -> Resharded:
     """Reshard a source that is already open."""
-    saved, to = source.catalog, EmptyFolder(folder)
-    config = None if target.ds_config is None else read_settings(store, target.ds_config, option("ds_config"))
+    saved = source.catalog
+    config = None if options.ds_config is None else read_settings(store, options.ds_config, option("ds_config"))
     _require_optimizer_state(saved)
     with store.reader() as reader:
         catalog = _for_resuming_model(with_copies_tied(saved, TensorReader(reader)), options)
         is_renamed = catalog.parameters.keys() != saved.parameters.keys()
         extras_of = partial(read_extras, store, saved)
-        resuming = PlanOptions(target.world_size, target.stage, config)
+        resuming = PlanOptions(options.world_size, options.stage, config)
         request = ResumeRequest(store, reader, extras_of, resuming, is_renamed, format_of(saved).sharded)
-        plan = format_named(target.to).plan(catalog, request)
+        plan = format_named(options.target).plan(catalog, request)
         to.refuse_source(source)
         written = write(store, saved, plan.files, to, UnreadBytes.READ, how)
     warnings = [*catalog.warnings, *plan.warnings, *_precision_warnings(catalog)]
@@ -125,8 +99,8 @@ def write_resharded(
         source=saved.path,
         chosen=source.chosen,
         step=saved.training.step,
-        output=folder,
-        world_size=target.world_size,
+        output=to.folder,
+        world_size=options.world_size,
         stage=plan.stage,
         files=written.sizes,
         size=sum(written.sizes.values()),

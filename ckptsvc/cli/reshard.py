@@ -4,7 +4,8 @@ import json
 import time
 from argparse import Namespace
 
-from ..resharding import TARGETS, reshard
+from ..reshard_options import MODEL_OPTIONS, TARGETS
+from ..resharding import reshard
 from ..wording import byte_size, counted
 from . import arguments, terminal
 
@@ -19,7 +20,7 @@ def register(commands: arguments.Commands) -> None:
     add("--world-size", type=int, metavar="N", help="its number of ranks; optional for dcp")
     add("--stage", type=int, choices=(1, 2, 3), help="its ZeRO stage (default: the config's)")
     add("--ds-config", metavar="FILE", help="its DeepSpeed config (default: the one that the source ran with)")
-    arguments.add_options(parser, "its model", ("assets_from", "strip_prefix", "rename"))
+    arguments.add_options(parser, "its model", MODEL_OPTIONS)
     about = "do not wait for the disk: unsafe if the power fails"
     parser.add_argument("--no-fsync", dest="fsync", action="store_false", help=about)
     parser.add_argument("--scheduler", metavar="ADDRESS", help="spread the work over this Dask cluster")

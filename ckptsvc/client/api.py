@@ -172,10 +172,15 @@ class Client:
         *,
         pattern: str | None = None,
         idempotency_key: str | None = None,
+        reshard: Json | None = None,
         **options: Any,
     ) -> Json:
-        """Start a job with `convert`'s options, and return it. Retries never start it twice."""
+        """Start a job with `convert`'s options, and return it. Retries never start it twice.
+
+        With `reshard`, such as {"world_size": 8} or {"to": "dcp"}, it writes what `ckptsvc.reshard` does.
+        """
         body = {"checkpoints": as_tuple(checkpoints), "pattern": pattern, "options": _as_json(options)}
+        body |= {} if reshard is None else {"reshard": reshard}
         headers = {"Idempotency-Key": idempotency_key or os.urandom(16).hex(), "Content-Type": "application/json"}
         return self._json("POST", "/v1/jobs", content=json.dumps(body, default=os.fspath), headers=headers)
 

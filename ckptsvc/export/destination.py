@@ -106,6 +106,7 @@ class EmptyFolder:
     """The place of a new checkpoint. It never replaces a finished one, since training may have resumed from that."""
 
     folder: str
+    is_jobs_own: bool = False  # then it may hold the output of an attempt that was killed just after it finished
 
     def refuse_source(self, source: Source) -> None:
         if urls.lies_in(self.folder, source.catalog.path):
@@ -120,6 +121,10 @@ class EmptyFolder:
         last = planned.names[-1]
         if journal is None or last not in journal.new or last in old:
             old = []
+        if self.is_jobs_own:
+            names = list(reversed(planned.names))
+            sizes = store.sizes([os.path.join(self.folder, name) for name in names])
+            old = [name for name, size in zip(names, sizes, strict=True) if size is not None]
         allowed = {JOURNAL, *(name.partition("/")[0] for name in old)}
         try:
             listing = store.listing(self.folder)

@@ -19,6 +19,7 @@ from typing import NamedTuple, get_args
 
 from ..errors import CkptsvcError
 from ..options import ExportOptions
+from ..reshard_options import job_options
 from ..wording import option
 from .model import UNFINISHED, Item, Job, Result, State, state_of
 
@@ -177,7 +178,7 @@ class Database:
             if (row := sql.execute(f"SELECT * FROM jobs WHERE {condition} LIMIT 1", (value,)).fetchone()) is None:
                 return None
             items = sql.execute("SELECT * FROM items WHERE job = ? ORDER BY rowid", (row["id"],)).fetchall()
-        options, folder = ExportOptions(**json.loads(row["recipe"])), os.fsdecode(row["folder"])
+        options, folder = job_options(json.loads(row["recipe"])), os.fsdecode(row["folder"])
         times = row["created_at"], row["finished_at"]
         return Job(row["id"], row["number"], row["state"], options, folder, *times, list(map(_item, items)))
 
@@ -253,7 +254,7 @@ def _try_lock(descriptor: int) -> bool:
 
 
 def _claim(row: sqlite3.Row) -> Claim:
-    return Claim(row["job"], ExportOptions(**json.loads(row["recipe"])), _item(row))
+    return Claim(row["job"], job_options(json.loads(row["recipe"])), _item(row))
 
 
 def _item(row: sqlite3.Row) -> Item:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import os
 
 from ..errors import AccessDenied, OutputError
+from ..formats import format_named
 from ..formats.asset_names import is_asset_name
 from ..formats.safetensors.conventions import OPTIMIZER_JSON
+from ..reshard_options import TARGETS
 from ..storage import Store, urls, writing
 from ..storage.output_files import make_folders
 from .model import Item, Job
@@ -35,7 +37,7 @@ class OutputRoot:
             top = self.store.listing(item.output)
             below = (self.store.listing(top.child(name)) for name in top.folders if not name.startswith("."))
             names = [*top.files, *(f"{os.path.basename(inner.path)}/{name}" for inner in below for name in inner.files)]
-            tensors = [name for name in names if holds_tensors(name)]
+            tensors = [name for name in names if holds_tensors(name) or _is_resharded(name)]
             others = [name for name in names if name == OPTIMIZER_JSON or is_asset_name(name)]
             writing.remove_files(os.path.join(item.output, name) for name in (*tensors, *others))
         writing.remove_empty_folders(item.output)
@@ -52,3 +54,7 @@ class OutputRoot:
         if self.store.allows(job.folder):
             writing.remove_unfinished(job.folder)
             writing.remove_empty_folders(job.folder)
+
+
+def _is_resharded(name: str) -> bool:
+    return any(format_named(target).is_own_file(os.path.basename(name)) for target in TARGETS)

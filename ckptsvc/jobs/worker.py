@@ -21,11 +21,12 @@ from typing import TYPE_CHECKING, Any
 from .. import conversion
 from ..errors import CkptsvcError
 from ..export.cluster import require_usable
-from ..export.destination import Destination
+from ..export.destination import Destination, EmptyFolder
 from ..export.inputs import find_inputs
 from ..export.write import WriteOptions
-from ..options import ExportOptions
 from ..progress import Progress
+from ..reshard_options import ReshardOptions, job_options
+from ..resharding import write_resharded
 from ..storage import Store
 from ..wording import FrontEnd, front_end
 from . import versions
@@ -71,7 +72,7 @@ class Attempt:
     def run(self) -> Result | None:
         """None if the worker was stopped or died."""
         item = self.claim.item
-        task = asdict(self._settings) | {"options": self.claim.options.given}
+        task = asdict(self._settings) | {"options": asdict(self.claim.options)}
         task |= {"source": item.source, "output": item.output, "overwrite": item.overwrite}
         with self._lock:
             if self.stopped:
@@ -162,11 +163,8 @@ def _ignore_sigterm() -> None:
 
 def _convert(task: dict[str, Any], progress: Progress) -> Result:
     os.nice(task["niceness"])
-    store, options = Store(task["roots"]), ExportOptions(**task["options"])
+    store, options = Store(task["roots"]), job_options(task["options"])
     source = versions.open_exactly(store, task["source"], options)
-    inputs = find_inputs(store, [source], options)
-    input_version = versions.input_version(store, inputs)
-    to = Destination(task["output"], task["overwrite"], one_file=False)
     how = WriteOptions(
         may_be_retry=True,
         fsync=task["fsync"],
@@ -174,6 +172,13 @@ def _convert(task: dict[str, Any], progress: Progress) -> Result:
         progress=progress,
         before_commit=_ignore_sigterm,
     )
+    if isinstance(options, ReshardOptions):
+        written = write_resharded(store, source, options, EmptyFolder(task["output"], is_jobs_own=True), how)
+        settings = [f"Resume with these DeepSpeed settings: {json.dumps(written.settings)}"] if written.settings else []
+        return Result(written.files, [*written.warnings, *settings, *written.notes])
+    inputs = find_inputs(store, [source], options)
+    input_version = versions.input_version(store, inputs)
+    to = Destination(task["output"], task["overwrite"], one_file=False)
     report = conversion.export(store, inputs, to, how)
     output_version = versions.output_version(Store(), to.path, report.files)
     return Result(report.files, report.warnings, input_version, output_version)

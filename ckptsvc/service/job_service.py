@@ -21,6 +21,8 @@ from ..jobs.worker import WorkerSettings
 from ..options import ExportOptions
 from ..patterns import matching
 from ..planned import PlannedFile
+from ..reshard_options import ReshardOptions
+from ..settings_file import read_settings
 from ..storage import Store
 from ..wording import some
 from .downloads import Download
@@ -115,7 +117,11 @@ class JobService:
         # The worker is confined too, in case a link changes meanwhile.
         options = self._registry.with_paths(ExportOptions(**request.options.model_dump()))
         find_assets(self._registry.store, [], options)
-        return options
+        if (run := request.reshard) is None:
+            return options
+        if run.ds_config is not None:
+            read_settings(self._registry.store, run.ds_config, "ds_config")  # refuses a path outside the roots
+        return ReshardOptions(**options.given, target=run.to, **run.model_dump(exclude={"to"}))
 
     def _entries(self, request: JobRequest) -> list[Entry]:
         if request.pattern is not None or not all(map(self._registry.knows, request.checkpoints)):

@@ -102,12 +102,22 @@ class Problem(Fault):
     kind: str | None = Field(None, description="The class of the library's error, such as DamagedCheckpoint.")
 
 
+class JobReshard(StrictModel):
+    """The run that will resume, as for `ckptsvc reshard`."""
+
+    to: Literal["deepspeed", "dcp"] = "deepspeed"
+    world_size: int | None = Field(None, description="Its number of ranks. Optional for dcp.")
+    stage: Literal[1, 2, 3] | None = Field(None, description="Its ZeRO stage.")
+    ds_config: str | None = Field(None, description="Its DeepSpeed config: an absolute path under the served roots.")
+
+
 class JobRequest(StrictModel):
     checkpoints: list[str] = Field([], max_length=MAX_ITEMS, description="Ids.")
     pattern: Annotated[
         str | None, Field(max_length=1000, description="Also every checkpoint whose name or id matches this glob.")
     ] = None
     options: JobOptions = JobOptions()
+    reshard: JobReshard | None = Field(None, description="Write checkpoints that a trainer resumes, and not exports.")
 
 
 class JobItem(BaseModel):

@@ -63,6 +63,13 @@ def test_output_and_report_are_those_of_a_local_run(name, cluster, tmp_path):
     assert replace(spread, output="") == replace(local, output="")
 
 
+@pytest.mark.parametrize("options", [{"world_size": 2, "stage": 2}, {"to": "dcp"}])
+def test_reshard_writes_what_it_does_locally(options, cluster, run, tmp_path):
+    ckptsvc.reshard(run, tmp_path / "local", **options)
+    ckptsvc.reshard(run, tmp_path / "spread", scheduler=cluster.address, **options)
+    assert tree(tmp_path / "spread") == tree(tmp_path / "local")
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="counts bytes through /proc")
 def test_data_does_not_pass_through_the_caller(cluster, run, tmp_path):
     ckptsvc.convert(run, tmp_path / "warm", scheduler=cluster.address, include="b")

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 import ckptsvc
 from ckptsvc import reshard
 from ckptsvc.formats.torchfile import writing
-from tests.support.cases import FIXTURES, Case, assert_export_is, assert_same_tensors, tree, write_json
+from tests.support.cases import FIXTURES, Case, assert_export_is, assert_same_tensors, load_export, tree, write_json
 from tests.support.processes import run_command
 from tests.support.synthetic import rewrite, write_run
 
@@ -211,6 +211,56 @@ def test_wrong_usage(given, options, complaint, config, cli, out):
     outcome = cli("reshard", Case.named("z1-fp32").run, out, "--world-size", 2, "--ds-config", config(given), *options)
     assert (outcome.status, out.exists()) == (2, False)
     assert complaint in outcome.stderr
+
+
+@pytest.mark.parametrize("options", [{"to": "dcp"}, {"to": "dcp", "world_size": 4}, {"world_size": 2, "stage": 2}])
+def test_a_state_dict_that_renames_its_parameters(options, tmp_path, out):
+    case = Case(FIXTURES / "faults" / "value-head-z3")
+    reshard(case.run, tmp_path / "run", **options)
+    ckptsvc.convert(tmp_path / "run", out, optimizer=True)
+    ckptsvc.convert(case.run, tmp_path / "direct", optimizer=True)
+    assert_same_tensors(load_export(out), case.weights)
+    assert_same_tensors(load_export(out, "optimizer"), load_export(tmp_path / "direct", "optimizer"))
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("world_size", [None, 3])
+@pytest.mark.parametrize("name", ["z3-bf16-everything", "z2-sgd", "z3-amsgrad", "z3-lora", "ds0.8-z2", "pipe-z1"])
+def test_torch_reads_every_value_of_a_dcp_output(name, world_size, tmp_path, out, monkeypatch):
+    from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+
+    monkeypatch.setattr("ckptsvc.formats.dcp.writing.files._CHUNK_BYTES", 500)
+    monkeypatch.setattr("ckptsvc.formats.dcp.writing.files._FILE_BYTES", 50_000)
+    case = Case.named(name)
+    reshard(case.run, out, to="dcp", world_size=world_size, fsync=False)
+    dcp_to_torch_save(out, tmp_path / "joined.pt")
+    joined = torch.load(tmp_path / "joined.pt")
+    states = joined["optimizer"]["state"]
+    found = joined["model"] | {f"{key}::{state}": value for key in states for state, value in states[key].items()}
+    found = {key: value.to(case.truth[key].dtype) for key, value in found.items() if not key.endswith("::step")}
+    assert found.keys() > case.weights.keys()
+    assert_same_tensors(found, {key: case.truth[key] for key in found})
+    assert ckptsvc.verify(out).verdict == "intact"
+
+
+def test_an_export_whose_tied_copy_was_changed_is_refused(tmp_path, out):
+    ckptsvc.convert(Case.named("hf-trainer-z3").run, export := tmp_path / "export", optimizer=True)
+    data, head = (export / "model.safetensors").read_bytes(), load_export(export)["lm_head.weight"].numpy().tobytes()
+    (export / "model.safetensors").write_bytes(data.replace(head, bytes(len(head)), 1))
+    with pytest.raises(ckptsvc.ExportRefused, match="values differ"):
+        reshard(export, out, to="dcp")
+
+
+def test_a_job_replaces_what_its_own_killed_attempt_published(out):
+    from ckptsvc.export.destination import EmptyFolder
+    from ckptsvc.export.write import WriteOptions
+    from ckptsvc.reshard_options import ReshardOptions
+    from ckptsvc.resharding import write_resharded
+
+    source = ckptsvc.open(reshard(Case.named("z1-fp32").run, out, world_size=2).source)
+    before, to = tree(out), EmptyFolder(str(out), is_jobs_own=True)
+    write_resharded(source._store, source._source, ReshardOptions(world_size=2), to, WriteOptions(may_be_retry=True))
+    assert tree(out) == before
 
 
 def test_expert_layers_go_to_dcp_alone(out, tmp_path):

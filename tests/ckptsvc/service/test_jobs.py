@@ -62,6 +62,21 @@ def test_one_bad_checkpoint_does_not_stop_the_others(client, ids):
     assert job["bytes_done"] == job["bytes_total"] == sum(map(len, tree(Path(good["output"])).values()))
 
 
+@pytest.mark.parametrize("run", [{"world_size": 2, "stage": 3}, {"to": "dcp"}])
+def test_a_job_reshards(run, client, ids, root, out):
+    body = {"checkpoints": [ids["small"]], "reshard": run}
+    url = client.post("/v1/jobs", json=body).headers["location"]
+    (item,) = finished(client, url)["items"]
+    ckptsvc.reshard(root / "z2-bf16-everything", out, **run)
+    assert tree(Path(item["output"])) == tree(out)
+    name = item["files"][0]["name"]
+    assert client.get(f"{url}/items/{ids['small']}/files/{name}").content == (out / name).read_bytes()
+    assert (client.delete(url).status_code, Path(item["output"]).exists()) == (204, False)
+    assert client.post("/v1/jobs", json=body | {"options": {"dtype": "bf16"}}).json()["option"] == "dtype"
+    outside = {"reshard": run | {"ds_config": str(out / name)}}
+    assert client.post("/v1/jobs", json=body | outside).json()["code"] == "outside_roots"
+
+
 def test_options_give_what_convert_gives(client, root, out):
     options = {"dtype": "bf16", "max_shard_size": "2kB", "exclude": ["*.bias"], "rename": ["head=top"], "tied": "once"}
     options["assets_from"] = str(root / "hf-trainer-z3")

@@ -52,6 +52,15 @@ def test_a_bucket_as_source(name, s3, out):
     assert_export_is(out, Case.named(name).truth)
 
 
+@pytest.mark.parametrize("options", [{"world_size": 2, "stage": 2}, {"to": "dcp"}])
+def test_reshard_from_bucket_to_bucket(options, s3, large, out):
+    ckptsvc.reshard(large[0], out, **options)
+    url = ckptsvc.reshard(large[2], s3.new_bucket() + "/new", **options).output
+    assert s3.tree(url) == {name: data for name, data in tree(out).items() if data is not False}
+    with pytest.raises(ckptsvc.OutputError, match="not an empty folder"):
+        ckptsvc.reshard(large[2], url, **options)
+
+
 def test_google_storage_speaks_the_same_protocol(s3, out):
     url = s3.upload(PLAIN.run, s3.new_bucket()).replace("s3://", "gs://")
     ckptsvc.convert(url, out, optimizer=True)
