@@ -6,7 +6,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 WORKERS ?= auto
 PYTEST := $(BIN)/python -m pytest --numprocesses $(WORKERS) --maxprocesses 8 --dist loadfile
 
-.PHONY: demo check test lint docs fuzz bench clean
+.PHONY: demo check test lint docs fuzz bench architectures clean
 
 demo: .venv/demo-ready
 	$(BIN)/python examples/demo.py
@@ -35,6 +35,10 @@ bench: .venv/dev-ready
 	@status=0; for name in convert reshard layouts trainers analysis scale service save_load train; do \
 		$(BIN)/python -m benchmarks.$$name || status=1; \
 	done; exit $$status
+
+# Observes the installed transformers on tiny models. Run it after upgrading transformers, and commit the result.
+architectures: .venv/dev-ready
+	$(BIN)/python -m tools.architectures
 
 clean:
 	rm -rf .venv build .mypy_cache .pytest_cache .ruff_cache .import_linter_cache

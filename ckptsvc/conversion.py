@@ -17,6 +17,7 @@ from .export.destination import Destination
 from .export.inputs import Inputs, find_inputs
 from .export.plan import Plan, plan_export, plan_parameter, require_optimizer_state
 from .export.report import Report
+from .export.ties import with_proven_ties
 from .export.write import WriteOptions, write
 from .formats import Source, open_source
 from .formats.safetensors.conventions import SUFFIX
@@ -58,6 +59,7 @@ def convert(
     last: int | None = None,
     weights: str | Iterable[float] = "uniform",
     average_with: Iterable[PathLike] = (),
+    to: str = "safetensors",
     overwrite: bool = False,
     fsync: bool = True,
     dry_run: bool = False,
@@ -113,7 +115,7 @@ def _convert(
     _refuse_other_formats(as_path(output))
     path = output_path(output)
     to = Destination(path, overwrite, one_file=path.endswith(SUFFIX))
-    ignored = "assets_from" if options.combines else None  # it may have settings, such as LoRA's
+    ignored = "assets_from" if options.combines or options.to == "hf" else None  # it may have settings, such as LoRA's
     if to.one_file and (name := next((n for n in options.given if OPTIONS[n].needs_folder and n != ignored), None)):
         raise UsageError(f"{path} is one file, and {option(name)} needs a folder. Name a folder.", option=name)
     store = Store()
@@ -126,7 +128,7 @@ def _convert(
 def _assets_for(
     to: Destination, store: Store, folders: Sequence[str], options: ExportOptions, base_dirs: Sequence[str]
 ) -> Assets:
-    if not to.one_file or options.combines:
+    if not to.one_file or options.combines or options.to == "hf":
         return find_assets(store, folders, options, base_dirs)
     if options.adapter:  # no asset is copied, but the configs tell whether the embeddings were resized
         with contextlib.suppress(DamagedCheckpoint):
@@ -141,10 +143,11 @@ def export(store: Store, inputs: Inputs, to: Destination, how: WriteOptions) -> 
     options, (source, assets) = inputs.options, inputs.combined()
     if options.optimizer:
         require_optimizer_state(store, source)
-    plan = plan_export(source.catalog, options, assets, os.path.basename(to.path) if to.one_file else None)
+    catalog = with_proven_ties(store, source.catalog, options, assets.configs)
+    plan = plan_export(catalog, options, assets, os.path.basename(to.path) if to.one_file else None)
     is_subset = options.include or options.exclude or options.adapter
     report = _run(store, source, plan, to, UnreadBytes.READ_IF_CHEAP if is_subset else UnreadBytes.READ, how)
-    lacks_config = not to.one_file and not options.adapter and assets.configs.model is None
+    lacks_config = not to.one_file and not options.adapter and assets.configs.model is None and not plan.catalog.config
     report.notes[:0] = reports.input_notes(inputs)
     report.notes.extend(reports.conversion_notes(plan, options, lacks_config))
     return report

@@ -94,6 +94,11 @@ class ExportOptions:
     last: int | None = _declare(None, "average this many steps of the run, ending with the chosen one", "N")
     weights: str = _declare("uniform", "an average's weights, from oldest to newest", "uniform|linear|W1,W2,...")
     average_with: tuple[str, ...] = _declare((), "average with this model too", "SRC", **_MODEL)
+    to: str = _declare(
+        "safetensors",
+        "safetensors keeps the checkpoint's names; hf writes what save_pretrained would",
+        choices=("safetensors", "hf"),
+    )
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", dtype_name(self.dtype))

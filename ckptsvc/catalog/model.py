@@ -106,6 +106,7 @@ class Catalog:
     # These two are set where a catalog is computed from several, as by an average.
     inputs_version: str = ""  # a hash of the inputs and of how they are combined
     metadata: Mapping[str, str] = field(default_factory=dict)  # for the headers of its export
+    config: Mapping[str, Json] | None = None  # the config.json to write, if a transform has derived or changed it
 
     def __post_init__(self) -> None:
         if len(self.parameters) > limits.TENSORS:

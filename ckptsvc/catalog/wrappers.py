@@ -56,7 +56,7 @@ def with_adapter_names(parameters: Mapping[str, Parameter]) -> dict[str, str]:
     return names
 
 
-def _without_ddp(name: str) -> str:
+def without_ddp(name: str) -> str:
     return _DDP.sub("", unwrapped(name))
 
 
@@ -73,7 +73,7 @@ class NameIndex:
             return name
         adapter = _ADAPTER_NAME.search(name)
         for candidate in (name, without_adapter_name(name, adapter["name"] if adapter else "default")):
-            for simplify in (unwrapped, _without_ddp):
+            for simplify in (unwrapped, without_ddp):
                 if found := self._table(simplify).get(simplify(candidate)):
                     return found
         return None

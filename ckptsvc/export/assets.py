@@ -14,12 +14,13 @@ from ..catalog import DType
 from ..documents import parse_object, render
 from ..errors import AccessDenied, CkptsvcError, NotFound
 from ..formats.asset_names import MODULE_FOLDER, MODULE_WEIGHTS, TEMPLATES, is_asset_name
-from ..formats.safetensors.conventions import ADAPTER, ADAPTER_CONFIG, SUFFIX
+from ..formats.safetensors.conventions import ADAPTER, ADAPTER_CONFIG, INDEX_SUFFIX, MODEL, SUFFIX
 from ..formats.safetensors.header import read_header
 from ..options import ExportOptions
 from ..planned import PlannedFile
 from ..storage import File, Store
 from ..transforms import Configs
+from ..transforms.base import Config, is_diffusers, setting
 from ..wording import option, some
 
 CONFIG = "config.json"
@@ -44,9 +45,16 @@ class Assets:
             return self
         return replace(self, configs=replace(self.configs, adapter=recorded))
 
-    def plan(self, options: ExportOptions) -> list[PlannedFile]:
-        files, config = self.files, self.configs.model
-        made = []
+    def plan(self, options: ExportOptions, derived: Config | None = None) -> list[PlannedFile]:
+        """`derived` is written in place of the config.json that was found."""
+        files = self.files
+        documents = {} if self.configs.model is None or options.adapter else {CONFIG: self.configs.model}
+        if derived is not None:
+            from ..transforms.architectures.saving import generation_config
+
+            documents[CONFIG] = derived if is_diffusers(derived) else {**derived, "dtype": None}
+            if _GENERATION_CONFIG not in files and (generation := generation_config(derived)):
+                documents[_GENERATION_CONFIG] = generation
         if options.adapter:
             if self.configs.adapter is None:
                 raise NotFound(
@@ -59,14 +67,14 @@ class Assets:
             # With the model's config.json in the folder, a loader would look for the model's weights.
             files = {name: file for name, file in files.items() if name not in (CONFIG, _GENERATION_CONFIG)}
             if self.adapter_config is None:
-                made.append(PlannedFile(ADAPTER_CONFIG, render(self.configs.adapter)))
+                documents[ADAPTER_CONFIG] = self.configs.adapter
             else:
                 files[ADAPTER_CONFIG] = self.adapter_config
-        return made + [
-            PlannedFile(name, render(_with_dtype(dict(config), options.float_type)))
-            if name == CONFIG and config is not None
-            else PlannedFile.copy(name, file)
-            for name, file in sorted(files.items())
+        if CONFIG in documents:
+            documents[CONFIG] = _with_dtype(dict(documents[CONFIG]), options.float_type)
+        return [
+            PlannedFile(name, render(documents[name])) if name in documents else PlannedFile.copy(name, files[name])
+            for name in sorted({*files, *documents})
         ]
 
 
@@ -92,12 +100,22 @@ def find_assets(store: Store, folders: Sequence[str], options: ExportOptions, ba
         search.add_base(of_base)
         given_config = of_base.configs.model or given_config
     configs = Configs(search.config)
+    if options.to == "hf":
+        tokenizer = search.files.get("tokenizer.json") if search.config is None else None
+        saved_names = _saved_model_names(store, [*([given] if given else []), *base_dirs, *folders])
+        configs = Configs(search.config, saved_names, tokenizer and _token_count(_read_object(store, tokenizer)))
     if (options.adapter or options.merge_lora) and adapter_file is not None:
         adapter = _read_object(store, adapter_file)
         base = adapter.get("base_model_name_or_path")
         base = base if isinstance(base, str) else None
         base_config = given_config or _base_config(store, base, folders)
-        configs = Configs(search.config, adapter, base, base_config, _saved_adapter_names(store, folders))
+        configs = replace(
+            configs,
+            adapter=adapter,
+            base_model_name=base,
+            base_model=base_config,
+            saved_adapter=_saved_adapter_names(store, folders),
+        )
     return Assets(search.files, configs, adapter_file, search.warnings)
 
 
@@ -203,6 +221,26 @@ def _saved_adapter_names(store: Store, folders: Sequence[str]) -> frozenset[str]
         with contextlib.suppress(CkptsvcError), store.reader() as reader:
             return frozenset(read_header(store.file(f"{folder}/{ADAPTER}{SUFFIX}"), reader).tensors)
     return None
+
+
+def _saved_model_names(store: Store, folders: Sequence[str]) -> frozenset[str]:
+    for folder in folders:
+        with contextlib.suppress(CkptsvcError), store.reader() as reader:
+            return frozenset(read_header(store.file(f"{folder}/{MODEL}{SUFFIX}"), reader).tensors)
+        with contextlib.suppress(CkptsvcError):
+            weight_map = _read_object(store, store.file(f"{folder}/{MODEL}{INDEX_SUFFIX}")).get("weight_map")
+            return frozenset(weight_map if isinstance(weight_map, dict) else ())
+    return frozenset()
+
+
+def _token_count(tokenizer: dict[str, Any]) -> int | None:
+    """A Unigram model lists its tokens. The other models map them to ids."""
+    vocabulary = setting(tokenizer, "model.vocab")
+    try:
+        ids = vocabulary.values() if isinstance(vocabulary, dict) else range(len(vocabulary))
+        return int(max([*ids, *(token["id"] for token in tokenizer.get("added_tokens") or ())])) + 1
+    except (TypeError, ValueError, KeyError):
+        return None
 
 
 def _with_dtype(config: dict[str, Any], dtype: DType) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from ..errors import AccessDenied, DamagedCheckpoint, NotFound, OutputError, Uns
 from ..formats import Source, format_of, sharded_format
 from ..formats.asset_names import is_asset_name
 from ..formats.safetensors import conventions
-from ..formats.safetensors.conventions import ADAPTER, INDEX_SUFFIX, MODEL, OPTIMIZER, OPTIMIZER_JSON, SUFFIX
+from ..formats.safetensors.conventions import INDEX_SUFFIX, OPTIMIZER, OPTIMIZER_JSON, SUFFIX
 from ..formats.safetensors.header import read_metadata
 from ..planned import PlannedFile, PlannedFiles
 from ..reading import TensorReader
@@ -20,7 +20,7 @@ from ..storage import File, Store, urls
 from ..storage.transaction import JOURNAL, STAGING_PREFIX, Journal, interrupted_files
 from ..wording import option, some
 
-_LOADED_FIRST = (MODEL + SUFFIX, MODEL + INDEX_SUFFIX, ADAPTER + SUFFIX)
+_LOADED_FIRST = {stem + suffix for stem in conventions.WEIGHT_STEMS for suffix in (SUFFIX, INDEX_SUFFIX)}
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class Destination:
         if sharded_format(listing):
             raise OutputError(f"{self.path} holds a checkpoint. Write somewhere else.", "output_exists")
         names = (*listing.files, *listing.folders)
-        stems = (MODEL, ADAPTER, OPTIMIZER)
+        stems = (*conventions.WEIGHT_STEMS, OPTIMIZER)
         return [name for name in names if name == OPTIMIZER_JSON or conventions.stem_of(name) in stems]
 
     def _differs(self, store: Store, planned: PlannedFile) -> bool:

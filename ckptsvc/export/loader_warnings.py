@@ -11,38 +11,30 @@ from collections.abc import Iterator, Sequence
 
 from ..catalog import Catalog
 from ..catalog.wrappers import unwrapped
+from ..formats.safetensors.conventions import DIFFUSERS_MODEL
 from ..transforms import Context
-from ..transforms.base import Config
+from ..transforms.architectures import name_saved_otherwise, trainer_of
+from ..transforms.base import Config, is_diffusers
 from ..transforms.embeddings import embedding_shapes, numbers, other_vocabulary
 from ..wording import option
 
 _RANDOM = "from_pretrained does not know such names, and would leave the weights random."
-_DIFFUSERS_STEM = "diffusion_pytorch_model"
 _LAYER_NUMBER = re.compile(r"(?:^|\.)(?:layers?|h|blocks?)\.([0-9]{1,6})\.")
 _SENTENCE_TRANSFORMER = re.compile(r"0\.(auto_)?model\.")
 # Model types whose config or names look wrong to these checks although they are right.
 _IRREGULAR = ("dory", "efficientnet", "hrm_text", "kosmos-2", "levit", "neomme")
-_MULTIMODAL = (
-    "aria|aya_vision|fuyu|gemma3|got_ocr2|internvl|llava(_next|_next_video|_onevision)?|mistral3|mllama|paligemma"
-    "|qwen2_audio|qwen2(_5)?_vl|video_llava|vipllava|voxtral"
-)
-# Model types that transformers 5 saves under other names than it uses in memory, and a name that exists only in memory.
-_RENAMED_WHEN_SAVED = (
-    (r"(?!gpt_oss|llama4|gemma4|qwen3_vl_moe).*", r"\.experts\.(gate_)?up_proj$"),
-    (_MULTIMODAL, r"^model\.language_model\."),
-    ("gpt_neox", r"^lm_head\.weight$"),
-    ("beit|deit|dinov2|swin|vit|vit_mae|videomae", r"\.attention\.q_proj\."),
-)
 
 
 def loader_warnings(exported: Catalog, context: Context, file_names: Sequence[str]) -> Iterator[str]:
     """`exported` is the catalog after the transforms. The last of `file_names` is the weights file or its index."""
-    if context.options.adapter:
+    if context.options.adapter or context.options.to == "hf":
+        return
+    if trainer := trainer_of(exported):
+        yield f"The names and layouts are {trainer}'s own. For from_pretrained, convert with {_hf()}."
         return
     config = context.configs.model
     yield from _wrapper_names(exported, context, file_names)
-    if exported.format != "safetensors":
-        yield from _live_names(exported, config or {})
+    yield from _live_names(exported, config or {})
     if config is None:
         return
     if example := next((name for name in exported.parameters if ".base_layer." in name), None):
@@ -50,10 +42,10 @@ def loader_warnings(exported: Catalog, context: Context, file_names: Sequence[st
             f"Names such as {example} are those of a PEFT model. {_RANDOM} Export the adapter with "
             f"{option('adapter', True)}."
         )
-    if "_diffusers_version" in config:
+    if is_diffusers(config):
         yield (
             f"This is a diffusers model, and diffusers looks for another file name. Rename {file_names[-1]} to "
-            f"{file_names[-1].replace('model', _DIFFUSERS_STEM, 1)}."
+            f"{file_names[-1].replace('model', DIFFUSERS_MODEL, 1)}, or convert with {_hf()}."
         )
     elif config.get("model_type") not in _IRREGULAR and (mismatch := _size_mismatch(exported, context, config)):
         yield (
@@ -90,7 +82,7 @@ def _wrapper_names(exported: Catalog, context: Context, file_names: Sequence[str
     example = next(iter(inner.values()), None) or next(name for name in names if name.startswith(prefix))
     yield (
         f"Names such as {example} include a module that wrapped the model during training. {_RANDOM} Convert with "
-        f"{' and '.join(advice)} to remove it."
+        f"{' and '.join(advice)} to remove it.{f' {_hf()} does that too.' if context.configs.model else ''}"
     )
 
 
@@ -121,15 +113,23 @@ def _live_names(exported: Catalog, config: Config) -> Iterator[str]:
             "expert layers. from_pretrained and other loaders of the original model expect other names."
         )
         return
-    model_type = str(config.get("model_type", ""))
-    live_name = re.compile("|".join(name for types, name in _RENAMED_WHEN_SAVED if re.fullmatch(types, model_type)))
-    if live_name.pattern and (example := next(filter(live_name.search, exported.parameters), None)):
+    if example := name_saved_otherwise(exported, config):
         yield (
-            f"Names such as {example} are the ones that transformers 5 uses in memory. It saves "
-            f"{'this architecture' if model_type else 'most such architectures'} under other names. Its "
-            "from_pretrained loads the export, but other loaders (vLLM, llama.cpp, transformers 4) expect the saved "
-            "names."
+            f"Names such as {example} are the ones that transformers 5 uses in memory. Its from_pretrained loads the "
+            f"export, but other loaders (vLLM, llama.cpp, transformers 4) expect the saved names. Convert with {_hf()} "
+            "to get those."
         )
+    elif not config and (
+        example := next((n for n in exported.parameters if n.endswith(".experts.gate_up_proj")), None)
+    ):
+        yield (
+            f"Names such as {example} are the ones that transformers 5 uses in memory. Most such models are saved with "
+            f"one tensor for each expert. Convert with {_hf()} and the model's config.json to get the saved names."
+        )
+
+
+def _hf() -> str:
+    return option("to", "hf")
 
 
 def _size_mismatch(exported: Catalog, context: Context, config: Config) -> str | None:

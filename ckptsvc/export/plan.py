@@ -40,7 +40,7 @@ def plan_export(catalog: Catalog, options: ExportOptions, assets: Assets, file_n
     configs = assets.configs if file_name is None else replace(assets.configs, adapter=None)
     context = Context(catalog, options, configs)
     exported = transform(context)
-    request = ExportRequest(options, [] if file_name else assets.plan(options), file_name)
+    request = ExportRequest(options, [] if file_name else assets.plan(options, exported.config), file_name)
     files = tuple(format_named("safetensors").plan(exported, request).files.files)
     warnings = (*exported.warnings, *loader_warnings(exported, context, [file.name for file in files]))
     return Plan(files, exported, warnings + (tuple(assets.warnings) if file_name is None else ()))

@@ -10,7 +10,7 @@ from ..checkpoint import read_options
 from ..errors import NotFound
 from ..export.inputs import Inputs
 from ..formats import Source, Step, open_step
-from ..formats.safetensors.conventions import ADAPTER, EXPORT_VERSION, MODEL, OPTIMIZER, stem_of
+from ..formats.safetensors.conventions import EXPORT_VERSION, OPTIMIZER, WEIGHT_STEMS, stem_of
 from ..options import ExportOptions
 from ..storage import Store
 
@@ -45,7 +45,7 @@ def holds_other_tensors(store: Store, folder: str, version: str) -> bool:
 
 def holds_tensors(name: str) -> bool:
     """Whether this is the name of an export's safetensors file or index."""
-    return stem_of(name) in (MODEL, ADAPTER, OPTIMIZER)
+    return stem_of(name) in (*WEIGHT_STEMS, OPTIMIZER)
 
 
 def _digest(value: object) -> str:

@@ -7,8 +7,9 @@ from dataclasses import replace
 from ..errors import NotFound
 from ..export.inputs import find_inputs
 from ..export.plan import plan_export, plan_tensors, require_optimizer_state
+from ..export.ties import with_proven_ties
 from ..formats import Source
-from ..formats.safetensors.conventions import ADAPTER, MODEL, OPTIMIZER, OPTIMIZER_JSON, SUFFIX, stem_of
+from ..formats.safetensors.conventions import MODEL, OPTIMIZER, OPTIMIZER_JSON, SUFFIX, WEIGHT_STEMS, stem_of
 from ..options import ExportOptions
 from ..wording import some
 from .cache import LRUCache
@@ -31,7 +32,7 @@ class ExportPlans:
 
     def file(self, source: Source, options: ExportOptions, name: str) -> Download:
         """`model.safetensors` and `optimizer.safetensors` exist even where `convert` would write numbered shards."""
-        if stem_of(name) not in (MODEL, ADAPTER):  # missing weights matter only for the files of weights
+        if stem_of(name) not in WEIGHT_STEMS:  # missing weights matter only for the files of weights
             optimizer = name == OPTIMIZER_JSON or stem_of(name) == OPTIMIZER
             options = replace(options, allow_missing=True, optimizer=optimizer)
         if name in (MODEL + SUFFIX, OPTIMIZER + SUFFIX):
@@ -58,7 +59,7 @@ class ExportPlans:
 
         def downloads() -> dict[str, Download]:
             combined, assets = inputs.combined()
-            catalog = combined.catalog
+            catalog = with_proven_ties(self._store, combined.catalog, options, assets.configs)
             files = sorted(plan_export(catalog, options, assets).files, key=lambda file: file.name)
             return {file.name: Download.of(self._store, catalog, file, options.key) for file in files}
 

@@ -13,6 +13,7 @@ from .average import average
 from .base import Configs, Context
 from .cast import cast, keep_fp32
 from .dequantize import dequantize
+from .hf import hf
 from .lora import fill_and_merge
 from .rename import rename
 from .select import select
@@ -21,7 +22,7 @@ __all__ = ["Configs", "Context", "combine", "transform"]
 
 # In the order in which they run. The patterns of `keep_fp32` and `select` match the checkpoint's own names. `cast`
 # comes before `select` because it must see the whole model to tell which tensors are quantized.
-TRANSFORMS: tuple[Callable[[Catalog, Context], Catalog], ...] = (cast, keep_fp32, select, adapter, rename)
+TRANSFORMS: tuple[Callable[[Catalog, Context], Catalog], ...] = (cast, keep_fp32, select, adapter, rename, hf)
 
 
 def combine(steps: Sequence[Context], base: Context | None) -> Context:

@@ -17,6 +17,9 @@ class Configs:
     """What the files beside a checkpoint say about the model. Each is None if its file was not found."""
 
     model: Config | None = None  # config.json
+    # These two are read only for Hugging Face's layout.
+    saved_names: frozenset[str] = frozenset()  # of the model that the run started from, or that its trainer saved
+    tokenizer_size: int | None = None  # read only if there is no config.json
     # The rest are read only to export or merge an adapter.
     adapter: Config | None = None  # adapter_config.json
     base_model_name: str | None = None
@@ -33,6 +36,22 @@ class Context:
 
     def with_config(self, config: Config | None) -> Context:
         return replace(self, configs=replace(self.configs, model=config))
+
+
+def is_diffusers(config: Config | None) -> bool:
+    return config is not None and "_diffusers_version" in config
+
+
+def setting(config: Any, path: str) -> Any:
+    """The value at a dotted path, such as `text_config.vocab_size`, or None."""
+    for key in path.split("."):
+        config = config.get(key) if isinstance(config, Mapping) else None
+    return config
+
+
+def with_setting(config: Config, path: str, value: Any) -> Config:
+    key, _, rest = path.partition(".")
+    return {**config, key: with_setting(config.get(key) or {}, rest, value) if rest else value}
 
 
 def with_names(catalog: Catalog, names: Mapping[str, str]) -> Catalog:

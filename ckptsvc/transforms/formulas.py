@@ -170,3 +170,11 @@ def _fp8_values(dtype: DType) -> Array:
 
     values: Array = np.arange(256, dtype=np.uint8).view(getattr(ml_dtypes, dtype.full_name)).astype(np.float32)
     return values
+
+
+class Zeros(Computed):
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__(shape, ())
+
+    def compute(self, start: int, out: Array, operands: Operands) -> None:
+        out.fill(0)

@@ -53,7 +53,8 @@ def plan_folder(catalog: Catalog, options: ExportOptions, assets: Sequence[Plann
     weights = _weights(catalog, options)
     if options.adapter:  # PEFT cannot load shards
         return [*files, safetensors_file(ADAPTER + SUFFIX, weights, metadata(weights))]
-    return files + _shards(MODEL, weights, options.shard_bytes, metadata)
+    stem = conventions.DIFFUSERS_MODEL if "_diffusers_version" in (catalog.config or ()) else MODEL
+    return files + _shards(stem, weights, options.shard_bytes, metadata)
 
 
 def plan_one_file(catalog: Catalog, options: ExportOptions, name: str) -> PlannedFile:

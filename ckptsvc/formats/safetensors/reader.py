@@ -13,7 +13,7 @@ from ...wording import some
 from ..errors import DEFAULT_KEY, ambiguous_model, empty_placeholders_warning, other_models_warning, unknown_key
 from ..run_files import read_weight_map
 from . import conventions, optimizer_json
-from .conventions import ADAPTER, INDEX_SUFFIX, MODEL, OPTIMIZER, OPTIMIZER_JSON, PIECES_FILE, SUFFIX
+from .conventions import INDEX_SUFFIX, MODEL, OPTIMIZER, OPTIMIZER_JSON, PIECES_FILE, SUFFIX
 from .header import read_header
 from .pieces import holds_pieces, read_pieces
 
@@ -66,7 +66,7 @@ def read_catalog(store: Store, path: str, key: str | None = None) -> Catalog:
             warnings.append(f"{stem}{SUFFIX} was taken, as transformers would, and not the shards beside it.")
         states, document = _FileSet(), None
         if (
-            stem in (MODEL, ADAPTER)
+            stem in conventions.WEIGHT_STEMS
             and weights.ours
             and (OPTIMIZER_JSON in listing.files or OPTIMIZER in stems_in(listing))
         ):
