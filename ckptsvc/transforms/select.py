@@ -15,9 +15,11 @@ from .base import Context, with_names, with_warnings
 def select(catalog: Catalog, context: Context) -> Catalog:
     options, known = context.options, (catalog.parameters, catalog.missing)
     if unmatched := [pattern for pattern in options.include if not matching([pattern], *known)]:
+        others = [option("key", key) for key in catalog.keys if key != catalog.key]
+        advice = f" The checkpoint's other tensors are read with {some(others)}." if others else ""
         raise ExportRefused(
             f"{option('include')} {some(map(repr, unmatched))} matches no tensor. A pattern must match a whole name, "
-            f"as '*.bias' does. The names here are like {some(catalog.parameters, 3)}.",
+            f"as '*.bias' does. The names here are like {some(catalog.parameters, 3)}.{advice}",
             "nothing_selected",
             option="include",
         )

@@ -127,6 +127,9 @@ def _check(live: Catalog, match: Match, config: Config, context: Context) -> Ite
         )
     modules = {n: unobserved_module(n, architecture) for n in unknown_tensors(live.parameters, architecture, config)}
     unknown = [name for name, module in modules.items() if module is None]
+    if buffers := [name for name in unknown if live.parameters[name].kind == "buffer"]:  # a script may register its own
+        yield f"{architecture.name} does not have the buffers {some(buffers, 3)}. from_pretrained skips them."
+        unknown = [name for name in unknown if live.parameters[name].kind != "buffer"]
     if rare := {name: module for name, module in modules.items() if module is not None}:
         yield f"{some(rare, 3)} belong to a variant of this architecture that ckptsvc cannot check for completeness."
     unchecked = tuple(f"{module}." for module in set(rare.values()))  # other modules there may be replaced by these

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from torch.distributed.checkpoint.state_dict import get_state_dict
 
 import ckptsvc
-from tests.support.cases import Case, assert_same_tensors, load_export, write_json
+from tests.support.cases import FIXTURES, Case, assert_same_tensors, load_export, write_json
 from tools.architectures import tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
@@ -159,6 +159,12 @@ def test_an_unknown_model_keeps_its_names(config, run_of, out):
     (warning,) = ckptsvc.convert(run, out, to="hf").warnings
     assert "names are kept" in warning
     assert_same_tensors(load_export(out), model.state_dict())
+
+
+def test_buffers_that_a_script_added_are_written_with_a_warning(out):
+    (warning,) = ckptsvc.convert(FIXTURES / "trainers" / "verl-fsdp2" / "checkpoint", out, to="hf").warnings
+    assert "model.replicated" in warning
+    assert "model.replicated" in load_export(out)
 
 
 def test_without_a_config_it_is_refused(refusal):
