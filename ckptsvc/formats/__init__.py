@@ -6,6 +6,7 @@ from .discovery.runs import runs_of, steps_of_one_run
 from .discovery.steps import LeftOut, Step, saves_without_steps, walk
 from .discovery.trainer import damaged_optimizer_file, placeholder_files
 from .registry import format_named, format_of, read_extras, sharded_format
+from .run_files import read_model_config
 
 __all__ = [
     "ExportRequest",
@@ -26,6 +27,7 @@ __all__ = [
     "open_step",
     "placeholder_files",
     "read_extras",
+    "read_model_config",
     "runs_of",
     "saves_without_steps",
     "sharded_format",

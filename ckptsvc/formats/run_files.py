@@ -1,11 +1,13 @@
-"""Files that trainers write beside their shards: `latest`, the Trainer's trainer_state.json, and an index."""
+"""Files that trainers write beside their shards: `latest`, the Trainer's trainer_state.json, an index, a config."""
 
+import contextlib
 import json
 import os
+from collections.abc import Iterable
 from typing import Any
 
 from ..documents import parse_object
-from ..errors import AccessDenied, DamagedCheckpoint, Unsupported
+from ..errors import AccessDenied, CkptsvcError, DamagedCheckpoint, Unsupported
 from ..storage import File, Reader, Store, damaged
 
 LATEST = "latest"
@@ -45,3 +47,12 @@ def read_weight_map(index: File, reader: Reader, suffix: str) -> dict[str, list[
             raise damaged(index, f"places {tensor} in {name!r}, which is not a {suffix[1:]} file of its own folder")
         by_file.setdefault(name, []).append(tensor)
     return dict(sorted(by_file.items()))
+
+
+def read_model_config(store: Store, folders: Iterable[str]) -> tuple[File, dict[str, Any]] | None:
+    """The first config.json of a transformers model in these folders. One that cannot be read is passed over."""
+    for path in (os.path.join(folder, "config.json") for folder in folders):
+        with contextlib.suppress(CkptsvcError), store.reader() as reader:
+            if "model_type" in (config := parse_object(reader.read_document(file := store.file(path)), file)):
+                return file, config
+    return None

@@ -13,6 +13,7 @@ from ...errors import AccessDenied, CkptsvcError, DamagedCheckpoint, NotFound
 from ...sorting import natural_key
 from ...storage import Listing, Store
 from ..base import Format, ReadOptions
+from ..plain_torch.names import optimizer_path
 from ..registry import FORMATS, format_of_file, sharded_format, unsharded_format
 from ..run_files import LATEST
 from . import unread
@@ -101,11 +102,13 @@ class Step:
         catalog = self.format.read(store, list(paths.values()), options)
         if self.format.sharded:
             return catalog
-        from ..plain_torch.beside import with_optimizer_beside
-
         if catalog.training.step is None:
             catalog = replace(catalog, training=replace(catalog.training, step=self._named_step))
-        return with_optimizer_beside(store, catalog)
+        if (path := optimizer_path(store, catalog)) is None:
+            return catalog
+        from ..plain_torch.beside import with_optimizer_file
+
+        return with_optimizer_file(store, catalog, path)
 
     def find_damage(self, store: Store, on_one_node: bool) -> Iterator[DamagedCheckpoint]:
         with contextlib.suppress(NotFound, AccessDenied):

@@ -11,6 +11,7 @@ from ...catalog import Catalog
 from ...errors import CkptsvcError, DamagedCheckpoint
 from ...storage import File, Listing, Reader, Store
 from ...wording import option
+from ..plain_torch.names import optimizer_path
 from ..registry import format_of
 from ..run_files import read_trainer_state
 from ..safetensors.conventions import SUFFIX
@@ -56,7 +57,6 @@ def placeholder_files(store: Store, catalog: Catalog, folders: Sequence[str]) ->
 def damaged_optimizer_file(store: Store, catalog: Catalog) -> Iterator[DamagedCheckpoint]:
     """An optimizer.pt beside a model file. The model opens without it, but a trainer cannot resume."""
     if catalog.no_optimizer_reason and not format_of(catalog).sharded:
-        from ..plain_torch.beside import optimizer_path
         from ..torchfile import damaged_archives
 
         if path := optimizer_path(store, catalog):

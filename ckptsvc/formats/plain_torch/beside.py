@@ -2,41 +2,36 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-import re
+from collections.abc import Iterator
 from dataclasses import replace
 
 from ...catalog import Catalog
 from ...catalog.wrappers import NameIndex
+from ...documents import parse_object
 from ...errors import CkptsvcError
 from ...storage import File, Store
+from ...transforms.architectures import to_live, to_saved, trainer_of
+from ...transforms.base import Config
 from ...wording import some
 from ..dcp.metadata import Entry
 from ..dcp.optimizer import OptimizerStates, split_off_optimizers
+from ..run_files import read_model_config
 from ..torchfile import TorchFiles, fields
-from ..torchfile.positions import UnknownOrder, may_be_trained
+from ..torchfile.positions import UnknownOrder
+from .order import infer_names
 from .tree import SavedTree, TorchOptimizer, is_optimizer, overwritten_state
 
-_FILES = ("optimizer.pt", "optimizer.bin")
-_FIRST_MODEL = re.compile(r"(pytorch_|adapter_|diffusion_pytorch_)?model(_fsdp)?[-.].*")
 
-
-def optimizer_path(store: Store, catalog: Catalog) -> str | None:
-    """Only for a model without optimizer state of its own, under the name that trainers give their first model."""
-    if catalog.groups or catalog.optimizer_problem or not _FIRST_MODEL.fullmatch(catalog.files[0].name):
-        return None
-    paths = (os.path.join(os.path.dirname(catalog.files[0].path), name) for name in _FILES)
-    return next((path for path in paths if store.allows(path) and store.exists(path)), None)
-
-
-def with_optimizer_beside(store: Store, catalog: Catalog) -> Catalog:
+def with_optimizer_file(store: Store, catalog: Catalog, path: str) -> Catalog:
     """The weights do not depend on that file, so a problem with it only withholds the optimizer state."""
-    if (path := optimizer_path(store, catalog)) is None:
-        return catalog
     consulted = catalog.consulted
     try:
         consulted += (file := store.file(path),)
-        return _attach(store, catalog, file)
+        found = read_model_config(store, _config_folders(store, os.path.dirname(path)))
+        consulted += found[:1] if found else ()
+        return replace(_attach(store, catalog, file, found[1] if found else None), consulted=consulted)
     except UnknownOrder as error:
         reason = f"{path} cannot be given by parameter name, because {error}"
     except CkptsvcError as error:
@@ -46,34 +41,60 @@ def with_optimizer_beside(store: Store, catalog: Catalog) -> Catalog:
     return replace(catalog, no_optimizer_reason=reason, consulted=consulted)
 
 
-def _attach(store: Store, catalog: Catalog, file: File) -> Catalog:
+def _config_folders(store: Store, folder: str) -> Iterator[str]:
+    """An adapter's config may name its base model by a folder."""
+    yield folder
+    with contextlib.suppress(CkptsvcError), store.reader() as reader:
+        file = store.file(os.path.join(folder, "adapter_config.json"))
+        base = parse_object(reader.read_document(file), file).get("base_model_name_or_path")
+        if isinstance(base, str) and base.isprintable() and os.path.isabs(base):
+            yield base
+
+
+def _attach(store: Store, catalog: Catalog, file: File, config: Config | None) -> Catalog:
+    """The optimizer has the live model's parameters, and the model's file may have other names and layouts."""
     with store.reader() as reader:
         source = TorchFiles(reader).open(file)
         if not is_optimizer(source.root):
             raise fields.malformed(file, "the optimizer's state dict")
         optimizer = TorchOptimizer(source.root, file)
-        tree = SavedTree(source, optimizer.by_name(optimizer.own_names or _infer_names(optimizer, catalog)))
-        model = {name: Entry((name,), True) for name in catalog.parameters}
-        index = NameIndex(model)
-        states = OptimizerStates(dict(catalog.parameters), model, tree.tensor)
+        names, index = optimizer.own_names, NameIndex(catalog.parameters)
+        has_own_names = names is not None and all(index.find(str(name)) for group in names for name in group)
+        live = catalog if has_own_names or trainer_of(catalog) else to_live(catalog, config)
+        tree = SavedTree(source, optimizer.by_name(names or infer_names(optimizer, live, config)))
+        entries = {parameter.name: Entry((parameter.name,), True) for parameter in live.stored}
+        index = NameIndex(live.parameters)
+
+        def find(name: str) -> Entry | None:
+            return entries[live.parameters[found].name] if (found := index.find(name)) else None
+
+        states = OptimizerStates(dict(live.parameters), entries, tree.tensor)
         for saved in split_off_optimizers(tree.entries.values(), tree.value)[0]:
-            states.attach(saved, lambda name: model.get(index.find(name) or ""))
+            states.attach(saved, find)
     if states.absent:
         raise UnknownOrder(f"the model beside it has no {some(states.absent, 3)}")
     if problem := states.problem or overwritten_state(states.parameters):
         raise UnknownOrder(problem)
+    parameters = {name: states.parameters[parameter.name] for name, parameter in live.parameters.items()}
+    trained = replace(live, parameters=parameters, groups=tuple(states.groups))
+    if live is not catalog:
+        trained = _in_names_of(catalog, trained, config)
+    return replace(trained, files=(*catalog.files, file), checksums={**catalog.checksums, **tree.checksums})
+
+
+def _in_names_of(catalog: Catalog, live: Catalog, config: Config | None) -> Catalog:
+    """The catalog as it was read, with the states of its live form. Those of fused experts are split as they are."""
+    renamed = {id(parameter.weight): parameter for parameter in live.stored}
+    is_only_renamed = all(id(parameter.weight) in renamed for parameter in catalog.stored)
+    rearranged = {} if is_only_renamed else to_saved(live, config).parameters
+    stored = {}
+    for own in catalog.stored:
+        other = renamed.get(id(own.weight)) or rearranged.get(own.name)
+        if other is None or other.weight.shape != own.weight.shape:
+            raise UnknownOrder(f"it has the live model's layout, and it is not known which part belongs to {own.name}")
+        stored[own.name] = replace(own, kind=other.kind, states=other.states, scalars=other.scalars, group=other.group)
     return replace(
         catalog,
-        files=(*catalog.files, file),
-        parameters={name: states.parameters[parameter.name] for name, parameter in catalog.parameters.items()},
-        groups=tuple(states.groups),
-        checksums={**catalog.checksums, **tree.checksums},
-    )
-
-
-def _infer_names(optimizer: TorchOptimizer, catalog: Catalog) -> list[list[str | None]]:
-    if catalog.format != "torch":
-        raise UnknownOrder("it was saved by position, and the order of this model's parameters is not known")
-    return optimizer.names_among(
-        {p.name: p.weight.shape for p in catalog.stored if may_be_trained(p.name, p.weight.dtype)}
+        parameters={name: stored[parameter.name] for name, parameter in catalog.parameters.items()},
+        groups=tuple(replace(group, order=()) for group in live.groups),
     )

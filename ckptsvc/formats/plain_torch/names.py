@@ -1,10 +1,12 @@
-"""Which torch.save files hold a model, by their names."""
+"""Which torch.save files hold a model or its optimizer, by their names."""
 
 from __future__ import annotations
 
+import os
 import re
 
-from ...storage import Listing
+from ...catalog import Catalog
+from ...storage import Listing, Store
 
 INDEX_SUFFIX = ".bin.index.json"
 # In the order of preference.
@@ -19,6 +21,8 @@ _NO_MODEL = re.compile(
     r"|consolidated\.[0-9]+\.pth|.*rank[-_]?[0-9]+.*"
 )
 _USUAL = re.compile(r".*\.ckpt|.*(ckpt|checkpoint|model|step|epoch|iter|weights).*|(best|last|latest|final|ema)\b.*")
+_OPTIMIZER_FILES = ("optimizer.pt", "optimizer.bin")
+_FIRST_MODEL = re.compile(r"(pytorch_|adapter_|diffusion_pytorch_)?model(_fsdp)?[-.].*")
 
 
 def may_hold_a_model(name: str) -> bool:
@@ -41,3 +45,11 @@ def hugging_face_stem(listing: Listing) -> str | None:
 
 def saves(listing: Listing) -> list[str]:
     return list(filter(is_usual, listing.files)) or list(filter(may_hold_a_model, listing.files))
+
+
+def optimizer_path(store: Store, catalog: Catalog) -> str | None:
+    """Only for a model without optimizer state of its own, under the name that trainers give their first model."""
+    if catalog.groups or catalog.optimizer_problem or not _FIRST_MODEL.fullmatch(catalog.files[0].name):
+        return None
+    paths = (os.path.join(os.path.dirname(catalog.files[0].path), name) for name in _OPTIMIZER_FILES)
+    return next((path for path in paths if store.allows(path) and store.exists(path)), None)

@@ -14,9 +14,9 @@ from ..base import Config, Configs
 from . import megatron, nanogpt, torchtitan
 from .matching import best_match
 from .names import template_of
-from .naming import in_live_names, with_tied_names
+from .naming import in_live_names, in_saved_names, with_tied_names
 from .rearranging import rearranged
-from .tables import BUFFER, NOT_SAVED, Architecture, architectures_of
+from .tables import BUFFER, NOT_SAVED, Architecture, architectures_of, architectures_with
 
 _TRAINERS = {"Megatron": megatron, "torchtitan": torchtitan, "nanoGPT": nanogpt}
 
@@ -53,6 +53,14 @@ def to_live(catalog: Catalog, config: Config | None) -> Catalog:
     if match.saved_names is not None:
         catalog = in_live_names(catalog, match.saved_names, config)
     return with_tied_names(catalog, match.architecture, config)
+
+
+def to_saved(catalog: Catalog, config: Config | None) -> Catalog:
+    """The reverse of `to_live`, except that tied names stay."""
+    match = config and best_match(catalog.parameters, config, is_saved_model=False)
+    if not config or not match or match.prefix or match.saved_names:
+        return catalog
+    return in_saved_names(catalog, match.architecture, config)
 
 
 def name_saved_otherwise(catalog: Catalog, config: Config) -> str | None:
@@ -102,6 +110,23 @@ def parameter_order(catalog: Catalog, config: Config | None) -> list[str] | None
     for name in in_registration_order(names, match.architecture):
         first_names.setdefault(catalog.parameters[name].name, name)
     return list(first_names.values())
+
+
+def possible_orders(names: Collection[str], config: Config | None) -> list[list[str]]:
+    """The orders of some live names in the classes that have them all. Without a config, in those of any model type."""
+    examples = {template_of(name): name for name in names}
+    if config:
+        match = best_match(names, config, is_saved_model=False)
+        classes = [match.architecture] if match else []
+    else:
+        classes = list(architectures_with({part for template in examples for part in template.split(".")} - {"#"}))
+    orders: dict[tuple[str, ...], Architecture] = {}
+    for architecture in classes:
+        if all((node := architecture.tensors.find(name)) and node.flags is not None for name in examples.values()):
+            if config and not architecture.is_ordered:
+                return []
+            orders.setdefault(tuple(in_registration_order(examples.values(), architecture)), architecture)
+    return [in_registration_order(names, architecture) for architecture in orders.values()]
 
 
 def in_registration_order(names: Iterable[str], architecture: Architecture) -> list[str]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -18,6 +18,7 @@ from ..base import Config, setting
 from .conversions import Conversion
 from .names import Rename, Renames, joined, template_of
 
+_TABLES = os.path.join(os.path.dirname(__file__), "transformers.jsonl")
 # The flags of a tensor.
 BUFFER = "b"
 NOT_SAVED = "n"
@@ -146,10 +147,19 @@ def architectures_of(model_type: object) -> tuple[Architecture, ...]:
     return _load(model_type) if isinstance(model_type, str) else ()
 
 
+def architectures_with(parts: Collection[str]) -> Iterator[Architecture]:
+    """The classes of every model type whose table mentions all these parts of names."""
+    wanted = [f'"{part}'.encode(errors="replace") for part in parts]
+    with open(_TABLES, "rb") as lines:
+        for line in lines:
+            if line.startswith(b'{"model_type":') and all(part in line for part in wanted):
+                yield from parse(json.loads(line))
+
+
 @lru_cache(maxsize=32)
 def _load(model_type: str) -> tuple[Architecture, ...]:
     start = f'{{"model_type":{json.dumps(model_type)},'.encode()
-    with open(os.path.join(os.path.dirname(__file__), "transformers.jsonl"), "rb") as lines:
+    with open(_TABLES, "rb") as lines:
         table = next((json.loads(line) for line in lines if line.startswith(start)), None)
     return parse(table) if table else ()
 
