@@ -131,20 +131,26 @@ def diff(
     key: str | None = None,
     key_a: str | None = None,
     key_b: str | None = None,
+    exclude: Names = (),
+    top: int | None = None,
     progress: Progress | None = None,
 ) -> Diff:
     """Compare two checkpoints of any formats. Values agree if |a - b| <= atol + rtol * |b|, or if both are NaN.
 
     `key` picks the state dict or model on both sides. `key_a` and `key_b` replace it for one side, so
     `diff(run, run, key_a="model", key_b="ema")` compares a model with its EMA.
+
+    Tensors are matched across wrappers, ties, adapters, and transformers' live and saved names. With `top`, the
+    result's `tensors` are only so many, those that changed most.
     """
-    from .analysis.diff import compare
+    from .analysis.diff import check_top, compare, most_changed
     from .analysis.distance import Tolerance
     from .analysis.selection import Selection
 
-    tolerance = Tolerance(atol, rtol)
+    check_top(top)
+    tolerance, selection = Tolerance(atol, rtol), Selection.of(include, states, exclude)
     first, second = _opened(a, ExportOptions(key=key_a or key)), _opened(b, ExportOptions(key=key_b or key))
-    return compare(first._store, first._source, second._source, Selection.of(include, states), tolerance, progress)
+    return most_changed(compare(first._store, first._source, second._source, selection, tolerance, progress), top)
 
 
 def _opened(

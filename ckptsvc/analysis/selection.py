@@ -17,20 +17,27 @@ class Selection:
 
     include: tuple[str, ...] = ()
     states: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, include: str | Iterable[str] = (), states: str | Iterable[str] = ()) -> Selection:
+    def of(
+        cls, include: str | Iterable[str] = (), states: str | Iterable[str] = (), exclude: str | Iterable[str] = ()
+    ) -> Selection:
         """A string in `states` may list several, separated by commas."""
         listed = [states] if isinstance(states, str) else states
         names = (name.strip() for text in listed for name in text.split(","))
-        return cls((include,) if isinstance(include, str) else tuple(include), tuple(filter(None, names)))
+        included, excluded = ((globs,) if isinstance(globs, str) else tuple(globs) for globs in (include, exclude))
+        return cls(included, tuple(filter(None, names)), excluded)
 
     @property
     def is_partial(self) -> bool:
-        return bool(self.include or self.states)
+        return bool(self.include or self.states or self.exclude)
 
     def selects(self, name: str, *catalogs: Catalog) -> bool:
-        return not self.include or any(matches(name, p, *(c.parameters for c in catalogs)) for p in self.include)
+        def is_matched(patterns: tuple[str, ...]) -> bool:
+            return any(matches(name, pattern, *(c.parameters for c in catalogs)) for pattern in patterns)
+
+        return (not self.include or is_matched(self.include)) and not is_matched(self.exclude)
 
     def tensors(self, parameter: Parameter) -> dict[str, Tensor]:
         return {state: tensor for state, tensor in parameter.tensors.items() if not self.states or state in self.states}
@@ -44,11 +51,12 @@ class Selection:
         return dict(chosen.values())
 
     def warnings(self, *catalogs: Catalog) -> list[str]:
-        return [f"{option('include', pattern)} matches no name." for pattern in self._unmatched(catalogs)]
+        given = {"include": self.include, "exclude": self.exclude}.items()
+        return [f"{option(name, p)} matches no name." for name, globs in given for p in _unmatched(globs, catalogs)]
 
     def check(self, *catalogs: Catalog) -> None:
         """Raises if it selects nothing, or names an unknown state."""
-        where, unmatched = " or ".join(catalog.path for catalog in catalogs), self._unmatched(catalogs)
+        where, unmatched = " or ".join(catalog.path for catalog in catalogs), _unmatched(self.include, catalogs)
         if unmatched and len(unmatched) == len(self.include):
             raise NotFound(
                 f"No name in {where} matches {some(map(repr, unmatched))}. A pattern must match the whole name, as "
@@ -56,6 +64,8 @@ class Selection:
                 "parameter_not_found",
                 option="include",
             )
+        if self.exclude and not any(self.selects(name, *catalogs) for c in catalogs for name in c.parameters):
+            raise NotFound(f"{option('exclude')} leaves no name of {where}.", "parameter_not_found", option="exclude")
         if self.states:
             chosen = (parameter for catalog in catalogs for parameter in self.parameters(catalog).values())
             known = dict.fromkeys(state for parameter in chosen for state in parameter.tensors)
@@ -67,5 +77,6 @@ class Selection:
                     option="states",
                 )
 
-    def _unmatched(self, catalogs: Sequence[Catalog]) -> list[str]:
-        return [pattern for pattern in self.include if not matching([pattern], *(c.parameters for c in catalogs))]
+
+def _unmatched(patterns: Sequence[str], catalogs: Sequence[Catalog]) -> list[str]:
+    return [pattern for pattern in patterns if not matching([pattern], *(c.parameters for c in catalogs))]

@@ -33,6 +33,9 @@ def register(commands: arguments.Commands) -> None:
         add(f"--shard-dir-{side.lower()}", action="append", default=[], metavar="DIR", help=about)
         add(f"--key-{side.lower()}", metavar="NAME", help=f"as --key, for {side} only")
     add_selection(parser)
+    add = parser.add_argument
+    add("--exclude", action="append", default=[], metavar="GLOB", help="leave out the names that match; repeatable")
+    add("--top", type=int, metavar="N", help="list only the N tensors that changed most")
     arguments.add_json(parser)
 
 
@@ -41,20 +44,33 @@ def _diff(args: Namespace) -> None:
     b = checkpoint.open(args.b, shard_dirs=args.shard_dir_b, tp_rules=args.tp_rules, key=args.key_b or args.key)
     with terminal.progress_bar("Comparing") as progress:
         result = inspection.diff(
-            a, b, atol=args.atol, rtol=args.rtol, include=args.include, states=args.state, progress=progress
+            a,
+            b,
+            atol=args.atol,
+            rtol=args.rtol,
+            include=args.include,
+            states=args.state,
+            exclude=args.exclude,
+            top=args.top,
+            progress=progress,
         )
-    (terminal.print_json if args.json else _show)(result)
+    if args.json:
+        terminal.print_json(result)
+    else:
+        _show(result, args.top)
     terminal.warn([*result.warnings, *result.corrupt])
     terminal.exit_with(_CANNOT_COMPARE if result.corrupt else 0 if result.equal else _DIFFER)
 
 
-def _show(result: Diff) -> None:
+def _show(result: Diff, top: int | None) -> None:
+    from ..analysis.diff import largest_change_first
+
     terminal.print_table([(name, f"{side.path} ({side.chosen})") for name, side in (("A", result.a), ("B", result.b))])
     terminal.print_line()
-    notes = [
-        *(("only in A", f"{only.name} ({only.state})") for only in result.only_in_a),
-        *(("only in B", f"{only.name} ({only.state})") for only in result.only_in_b),
-    ]
+    notes = []
+    for side, names in (("only in A", result.only_in_a), ("only in B", result.only_in_b)):
+        notes += [(side, f"{only.name} ({only.state})") for only in names[:top]]
+        notes += [(side, f"and {len(names) - top:,} more")] if top and len(names) > top else []
     for row in result.tensors:
         if row.shape_a != row.shape_b:
             notes.append(("shape", f"{row.name} ({row.state}): {row.shape_a} -> {row.shape_b}"))
@@ -62,7 +78,8 @@ def _show(result: Diff) -> None:
             notes.append(("dtype", f"{row.name} ({row.state}): {row.dtype_a} -> {row.dtype_b}"))
     for kind, changes in (("optimizer", result.scalars), ("setting", result.hyperparameters)):
         notes += [(kind, f"{c.key}: {c.a} -> {c.b}, in {counted(c.parameter_count, 'parameter')}") for c in changes]
-    changed = sorted_rows(result.tensors, _largest_first)[: sum(bool(row.differing_count) for row in result.tensors)]
+    ordered = sorted_rows(result.tensors, lambda row: (not row.differing_count, largest_change_first(row)))
+    changed = ordered[: sum(bool(row.differing_count) for row in result.tensors)]
     head = ("NAME", "STATE", "DIFFERING", "FIRST", "NON-FINITE", "MAX ABS", "RELATIVE", "COSINE")
     if notes:
         terminal.print_table(notes)
@@ -73,18 +90,21 @@ def _show(result: Diff) -> None:
     terminal.print_line(_verdict(result))
 
 
-def _largest_first(row: TensorDiff) -> tuple[bool, bool, float]:
-    return not row.differing_count, not row.non_finite_count, -(float("inf") if row.relative is None else row.relative)
-
-
 def _cells(row: TensorDiff) -> list[str]:
     counts = (str(count) for count in (row.differing_count, row.first_index, row.non_finite_count))
     cosine = "-" if row.cosine is None else f"{row.cosine:.6f}"
-    return [row.name, row.state, *counts, number(row.max_abs), number(row.relative), cosine]
+    return [
+        row.name,
+        row.state,
+        *counts,
+        number(row.max_abs),
+        "from zero" if row.from_zero else number(row.relative),
+        cosine,
+    ]
 
 
 def _verdict(result: Diff) -> str:
-    compared = counted(len(result.tensors), "tensor")
+    compared = counted(result.compared_count, "tensor")
     if result.corrupt:
         return f"Cannot compare: {counted(len(result.corrupt), 'checksum')} failed"
     if result.equal:
@@ -94,4 +114,6 @@ def _verdict(result: Diff) -> str:
     unmatched = len(result.only_in_a) + len(result.only_in_b)
     rest = f"; {unmatched:,} on one side only" if unmatched else ""
     rest += f"; the optimizer's {some(dict.fromkeys(c.key for c in result.scalars))}" if result.scalars else ""
-    return f"Different: {sum(not row.equal for row in result.tensors):,} of {compared}{rest}"
+    if not result.compared_count:
+        return f"Different: no name in common{rest}"
+    return f"Different: {result.differing_count:,} of {compared}{rest}"

@@ -132,10 +132,12 @@ class Client:
         key: str | None = None,
         key_a: str | None = None,
         key_b: str | None = None,
+        exclude: Names = (),
+        top: int | None = None,
     ) -> Json:
         """How each tensor differs, as `tensors`. The keywords are those of `ckptsvc.diff`."""
         query: Json = {"atol": atol, "rtol": rtol, "include": as_tuple(include), "states": as_tuple(states)}
-        query |= {"key": key, "key_a": key_a, "key_b": key_b}
+        query |= {"key": key, "key_a": key_a, "key_b": key_b, "exclude": as_tuple(exclude), "top": top}
         return self._all_pages(_url("checkpoints", a, "diff", b), "tensors", query)
 
     def files(self, checkpoint: str, *, dtype: str = "fp32", allow_missing: bool = False, **options: Any) -> list[Json]:

@@ -1,13 +1,14 @@
 """The routes that read values: verify, stats, heat maps and diff, for one step and over a run."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Annotated
 
 from anyio import to_thread
 from fastapi import APIRouter, Depends, Query, Request, Response
 
-from ...analysis.diff import Diff, compare
+from ...analysis.diff import Diff, check_top, compare, most_changed
 from ...analysis.distance import Tolerance
 from ...analysis.findings import RunVerification, Verification
 from ...analysis.heatmap import HeatMap, heat_map
@@ -126,6 +127,8 @@ def routes(registry: Registry) -> APIRouter:
         other: Segment,
         selection: SelectionQuery,
         paging: Pages,
+        exclude: Annotated[list[str], Query(default_factory=list, description="Not the names that match these globs.")],
+        top: Annotated[int | None, Query(description="Only so many tensors, those that changed most.")] = None,
         atol: float = 0,
         rtol: float = 0,
         key: Key = None,
@@ -133,7 +136,8 @@ def routes(registry: Registry) -> APIRouter:
         key_b: Annotated[str | None, Query(description="As `key`, for the other checkpoint only.")] = None,
     ) -> Response:
         """Compare two steps. Values agree if |a - b| <= atol + rtol * |b|, or if both are NaN."""
-        tolerance = Tolerance(atol, rtol)
+        check_top(top)
+        tolerance, selection = Tolerance(atol, rtol), replace(selection, exclude=tuple(exclude))
         a, b = (id, key_a or key), (other, key_b or key)
 
         def make() -> Diff:
@@ -142,7 +146,7 @@ def routes(registry: Registry) -> APIRouter:
         def plan() -> _Plan:
             cache_key = version(*a), version(*b), selection, tolerance
             size = 0 if cache_key in results else 2 * _size(registry.source(*a), selection)
-            return size, lambda: DIFF.page(results.get(cache_key, None, make), paging)
+            return size, lambda: DIFF.page(most_changed(results.get(cache_key, None, make), top), paging)
 
         return await scan(request, plan)
 

@@ -137,6 +137,11 @@ def test_diff(server, folder):
     answer = server.get(f"{server.steps['run/global_step9']}/diff/{other}", params={"atol": 1}).json()
     expected = ckptsvc.diff(folder / "run/global_step9", folder / "run/global_step10", atol=1)
     assert (answer["equal"], answer["items"]) == (False, [dataclasses.asdict(row) for row in expected.tensors])
+    url = f"{server.steps['run/global_step9']}/diff/{other}"
+    (first,) = server.get(url, params={"top": 1, "states": "weight"}).json()["items"]
+    assert first["name"] == UNUSUAL
+    assert UNUSUAL not in [row["name"] for row in server.get(url, params={"exclude": UNUSUAL}).json()["items"]]
+    assert server.get(url, params={"top": 0}).status_code in (400, 422)
 
 
 def test_a_heat_map_and_statistics_are_kept_until_the_content_changes(server, folder):
