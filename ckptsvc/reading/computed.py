@@ -28,6 +28,7 @@ class Computed:
 
     def __init__(self, shape: tuple[int, ...], inputs: Sequence[Tensor]) -> None:
         self.shape = shape
+        self.aligned = [tensor for tensor in inputs if tensor.shape == shape]  # these are read range for range
         paths = [fragment.file.path for tensor in inputs for fragment in tensor.fragments(0, min(1, tensor.numel))]
         # Fragments name a file that does not exist, so that reading them fails. It tells whether a bucket is read.
         path = f"{max(paths, key=urls.is_url, default='')} (computed)"

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from .operands import Operands
 
 BLOCK_BYTES = 1 << 20
+_EXPECTED_INPUT_BYTES = 8 << 20
 
 
 class TensorReader:
@@ -39,8 +40,8 @@ class TensorReader:
 
     def expect(self, ranges: Iterable[ElementRange]) -> None:
         """A hint that these (tensor, start, stop) are read next. Their bytes may be held until the next hint."""
-        self._coalesced = {}
-        coalesced, separate = coalesce(map(_without_subrange, ranges))
+        self._coalesced.clear()
+        coalesced, separate = coalesce(_with_inputs(map(_without_subrange, ranges)))
         self.reader.prefetch(chain(*(read.ranges() for read in coalesced), _byte_ranges(separate)))
         for read in coalesced:
             for elements, data in read.gather(self._read_bytes):
@@ -57,7 +58,7 @@ class TensorReader:
             return 0
         from .casts import cast
 
-        # Nothing is prefetched for a computed tensor, so for a bucket's large blocks it must read in large parts.
+        # A large computed tensor prefetches its own inputs, so a bucket's large blocks must reach it in large parts.
         block_bytes = 8 * BLOCK_BYTES if len(out) > BLOCK_BYTES and _is_computed(tensor) else BLOCK_BYTES
         if self._cast_buffer is None or len(self._cast_buffer) < block_bytes:
             self._cast_buffer = memoryview(bytearray(block_bytes))
@@ -93,7 +94,9 @@ class TensorReader:
         from .operands import Operands
 
         prepared = PreparedArrays() if self._verifier is None else self._verifier.prepared
-        return Operands(TensorReader(self.reader, self._verifier).read_into, prepared.get)
+        inner = TensorReader(self.reader, self._verifier)
+        inner._coalesced = self._coalesced
+        return Operands(inner.read_into, prepared.get)
 
     def _assemble(self, view: Tensor, start: int, out: memoryview) -> None:
         layout, size = view.layout, view.dtype.size
@@ -151,6 +154,18 @@ def _as_view(tensor: Tensor) -> Tensor | None:
         storage = Tensor((span(tensor.shape, layout.strides),), tensor.dtype, SingleFile(layout.file, layout.offset))
         return Tensor(tensor.shape, tensor.dtype, Strided(tensor.shape, storage, 0, layout.strides))
     return tensor if isinstance(layout, View) else None
+
+
+def _with_inputs(ranges: Iterable[ElementRange]) -> Iterator[ElementRange]:
+    """Small computed ranges are replaced by their inputs', so that these are coalesced and prefetched together."""
+    pending, room = list(ranges)[::-1], _EXPECTED_INPUT_BYTES
+    while pending:
+        tensor, start, stop = elements = pending.pop()
+        if not isinstance(layout := tensor.layout, Computed):
+            yield elements
+        elif (size := (stop - start) * sum(input.dtype.size for input in layout.aligned)) <= room:
+            room -= size
+            pending += (_without_subrange((input, start, stop)) for input in layout.aligned)
 
 
 def _is_computed(tensor: Tensor) -> bool:

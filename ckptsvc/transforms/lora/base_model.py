@@ -75,13 +75,16 @@ def _named_like(base: Context, modules: set[str], outer: str) -> dict[str, Param
 def require_all_adapted(
     base: Context, names: Iterable[str], adapted: set[str], is_target: Callable[[str], bool]
 ) -> None:
-    """An adapter fits the first layers of a deeper model too. That then has targets that the adapter lacks."""
-    kinds, depth = {_NUMBER.sub("", module) for module in adapted}, max(_depths(base.configs.model), default=math.inf)
+    """An adapter fits the first layers of a deeper model too. That then has further layers with its targets."""
+
+    def layer(module: str) -> int:
+        return int(match[0][1:]) if (match := _NUMBER.search(module)) else -1
+
+    kinds, last = {_NUMBER.sub("", module) for module in adapted}, max(map(layer, adapted))
+    depth = max(_depths(base.configs.model), default=math.inf)  # layers for multi-token prediction lie beyond it
     for module in (name.removesuffix(".weight") for name in names):
-        if module not in adapted and _NUMBER.sub("", module) in kinds and is_target(module):
-            number = _NUMBER.search(module)
-            if number and int(number[0][1:]) < depth:  # layers for multi-token prediction are saved, but not loaded
-                raise _other_model(base, f"it has {module}, which the adapter's config targets but the adapter lacks")
+        if last < layer(module) < depth and _NUMBER.sub("", module) in kinds and is_target(module):
+            raise _other_model(base, f"it has {module}, which the adapter's config targets but the adapter lacks")
 
 
 def as_frozen(parameter: Parameter, name: str) -> Parameter:

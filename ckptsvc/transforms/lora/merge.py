@@ -14,7 +14,7 @@ from ..adapter import choose_adapter
 from ..base import Config, Context, with_names
 from ..cast import scaled_or_packed
 from ..dequantize import dequantized, is_block_scaled, without_quantization
-from ..embeddings import INPUT_EMBEDDING, numbers
+from ..embeddings import EMBEDDING, INPUT_EMBEDDING, numbers
 from . import names
 from .base_model import as_frozen, base_weights, require_all_adapted
 from .names import ROOT, WRAPPED, Adapter, Parts
@@ -73,8 +73,8 @@ def merged(context: Context) -> Context:
         if unstored or not _is_complete(catalog):
             require_all_adapted(context.base, base.keys() - copies.keys(), modules, settings.targets_everywhere)
             weights = _with_base(weights, base)
-    elif unstored - {parts.outer + _HEAD.removesuffix(".weight")} or (unstored and len(modules) == 1):
-        raise _needs_base(catalog, unstored, settings)
+    elif unstored - {parts.outer + _HEAD.removesuffix(".weight")} or _is_adapter_file(parts, weights):
+        raise _needs_base(catalog, settings)
     if unstored and settings.changes_the_base:
         method = settings.config["init_lora_weights"]
         raise unsupported(f"The adapter's init_lora_weights, {method!r}, changed the base model's weights")
@@ -197,17 +197,23 @@ def _unquantized(context: Context) -> Context:
     return context.with_config(without_quantization(context.configs.model))
 
 
+def _is_adapter_file(parts: Parts, weights: Mapping[str, Parameter]) -> bool:
+    """PEFT saves biases and adapted embeddings with the adapter, so these are no sign of a whole model."""
+    is_saved = "" in parts.adapters
+    return not weights or (is_saved and all(name.endswith("bias") or EMBEDDING.search(name) for name in weights))
+
+
 def _is_saved_copy(name: str, settings: Settings) -> bool:
     """In an adapter file, a module of `modules_to_save` has its plain name."""
     parts = name.split(".")
     return any(settings.lists("modules_to_save", ".".join(parts[:end])) for end in range(1, len(parts)))
 
 
-def _needs_base(catalog: Catalog, unstored: set[str], settings: Settings) -> ExportRefused:
+def _needs_base(catalog: Catalog, settings: Settings) -> ExportRefused:
     named = settings.config.get("base_model_name_or_path")
     return ExportRefused(
-        f"{catalog.path} does not hold the weights that its adapter changes, such as those of {min(unstored)}. Give "
-        f"the model that the run started from as {option('base')}."
+        f"{catalog.path} holds an adapter, but not the model that it changes. Give the model that the run started "
+        f"from as {option('base')}."
         + (f" adapter_config.json names it {named!r}." if named else ""),
         "weights_missing",
         option="base",

@@ -54,6 +54,14 @@ def run(tmp_path_factory):
     return run
 
 
+def test_workers_merge_and_average_as_a_local_run_does(cluster, tmp_path):
+    case = Case.named("hf-trainer-lora-z3")
+    for name, scheduler in (("local", None), ("cluster", cluster.address)):
+        options = {"merge_lora": True, "base": case.folder / "tiny-base", "scheduler": scheduler}
+        ckptsvc.average([case.run, case.run], tmp_path / name, **options)
+    assert tree(tmp_path / "cluster") == tree(tmp_path / "local")
+
+
 @pytest.mark.parametrize("name", ["z2-bf16-everything", "hf-trainer-z3", "z2-moe"])
 def test_output_and_report_are_those_of_a_local_run(name, cluster, tmp_path):
     options = {"optimizer": True, "dtype": "fp16", "max_shard_size": "9kB"}

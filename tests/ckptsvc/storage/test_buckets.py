@@ -16,7 +16,7 @@ import ckptsvc
 from ckptsvc.storage import Store, bucket
 from ckptsvc.storage.transaction import JOURNAL
 from tests.support.buckets import s3_server
-from tests.support.cases import Case, assert_export_is, tree
+from tests.support.cases import Case, assert_export_is, assert_same_tensors, load_export, tree
 from tests.support.processes import COMMAND, ROOT, run_command, serving
 from tests.support.synthetic import write_run
 
@@ -59,6 +59,15 @@ def test_reshard_from_bucket_to_bucket(options, s3, large, out):
     assert s3.tree(url) == {name: data for name, data in tree(out).items() if data is not False}
     with pytest.raises(ckptsvc.OutputError, match="not an empty folder"):
         ckptsvc.reshard(large[2], url, **options)
+
+
+def test_an_average_reads_a_bucket_in_requests_as_large_as_a_plain_conversions(s3, large, tmp_path):
+    _, _, url = large
+    ckptsvc.convert(url, tmp_path / "plain", dtype="bf16")
+    plain = len(s3.requests)
+    ckptsvc.average([url, url], tmp_path / "mean", dtype="bf16")
+    assert_same_tensors(load_export(tmp_path / "mean"), load_export(tmp_path / "plain"))
+    assert len(s3.requests) - plain <= 3 * plain
 
 
 def test_google_storage_speaks_the_same_protocol(s3, out):
