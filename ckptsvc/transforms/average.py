@@ -24,6 +24,12 @@ def average(contexts: Sequence[Context]) -> Context:
     for context in contexts:
         _require_unquantized(context)
     catalogs, weights = [context.source for context in contexts], newest.options.weights_of(len(contexts))
+    if any(catalog.parameters.keys() != newest.source.parameters.keys() for catalog in catalogs):
+        from .architectures import to_live  # some may have the names that save_pretrained writes
+
+        config = next((context.configs.model for context in reversed(contexts) if context.configs.model), None)
+        catalogs = [to_live(context.source, context.configs.model or config) for context in contexts]
+        newest = replace(newest, source=catalogs[-1]).with_config(catalogs[-1].config or config)
     ties = {name: p.name for catalog in catalogs for name, p in catalog.parameters.items() if name != p.name}
     for catalog in catalogs[:-1]:
         _require_same_tensors(catalog, newest.source, ties)
@@ -82,9 +88,8 @@ def _require_same_tensors(one: Catalog, other: Catalog, ties: dict[str, str]) ->
     for having, lacking in ((one, other), (other, one)):
         if names := [name for name in having.parameters if _find(lacking, name, ties) is None]:
             raise ExportRefused(
-                f"{having.path} has {some(names, 3)}, which {lacking.path} lacks. Only sources with the same names "
-                "can be averaged. If only one has the names that save_pretrained writes, first convert the other with "
-                f"{option('to', 'hf')}.",
+                f"{having.path} has {some(names, 3)}, which {lacking.path} lacks. Only models with the same tensors "
+                "can be averaged.",
                 "sources_differ",
             )
     for name, parameter in other.parameters.items():

@@ -10,6 +10,7 @@ from dataclasses import replace
 from ...catalog import Catalog, Parameter
 from ...errors import ExportRefused
 from ...wording import option, some
+from ..architectures import to_live
 from ..base import Config, Context, with_names
 from ..dequantize import dequantized
 from ..embeddings import EMBEDDING, numbers
@@ -59,6 +60,7 @@ def _named_like(base: Context, modules: set[str], outer: str) -> dict[str, Param
     The first part of the names may differ too. GPT-2, for one, is published without `transformer.`.
     """
     namings = [with_names(base.source, without_wrappers(base.source.parameters))]
+    namings.insert(0, to_live(namings[0], base.configs.model))
     best = -1, namings[0], "", ""
     for catalog in namings:
         present = {name.rpartition(".")[0] for name in catalog.parameters}

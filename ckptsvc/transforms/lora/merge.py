@@ -213,8 +213,7 @@ def _needs_base(catalog: Catalog, settings: Settings) -> ExportRefused:
     named = settings.config.get("base_model_name_or_path")
     return ExportRefused(
         f"{catalog.path} holds an adapter, but not the model that it changes. Give the model that the run started "
-        f"from as {option('base')}."
-        + (f" adapter_config.json names it {named!r}." if named else ""),
+        f"from as {option('base')}." + (f" adapter_config.json names it {named!r}." if named else ""),
         "weights_missing",
         option="base",
     )

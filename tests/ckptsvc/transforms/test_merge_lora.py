@@ -48,6 +48,9 @@ CASES = {
     "tied copies": ("tied", LINEAR | {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
     "conv1d": ("gpt2", {"target_modules": ["c_attn", "c_proj", "lm_head"]}),
     "conv1d dora": ("gpt2", {"target_modules": ["c_proj"], "use_dora": True}),
+    "experts": ("mixtral", STACKS | {"rank_pattern": {"experts.down_proj": 2}}),
+    "one stack and the router": ("mixtral", {"target_modules": [], "target_parameters": ["down_proj", "gate.weight"]}),
+    "square experts": ("square mixtral", STACKS),
     "transposed experts": ("gpt_oss", STACKS),
 }
 
@@ -99,10 +102,13 @@ def test_equals_merge_and_unload(case, saved, tmp_path):
     model = saved(name, **settings)
     torch.save(model.state_dict(), tmp_path / "adapter" / "whole.pt")
     expected = model.merge_and_unload()
-    for source in ("", "whole.pt"):
-        out = tmp_path / f"out-{source}-"
-        ckptsvc.convert(tmp_path / "adapter" / source, out, merge_lora=True, base=tmp_path / "base")
-        assert_close(load_export(out), expected.state_dict())
+    expected.save_pretrained(tmp_path / "expected")
+    for source, to in (("", "hf"), ("whole.pt", "safetensors"), ("", "safetensors")):
+        out = tmp_path / f"{source}-{to}"
+        ckptsvc.convert(tmp_path / "adapter" / source, out, merge_lora=True, base=tmp_path / "base", to=to)
+        tensors = load_export(tmp_path / "expected") if to == "hf" else expected.state_dict()
+        assert load_export(out).keys() == tensors.keys()
+        assert_close(load_export(out), tensors)
         assert_loads_as(out, expected)
 
 
@@ -141,6 +147,33 @@ def test_added_tokens_change_the_config_and_keep_the_runs_tokenizer(tmp_path, ou
     ckptsvc.convert(tmp_path / "adapter", out, merge_lora=True, base=tmp_path / "base")
     assert_loads_as(out, model.merge_and_unload())
     assert [json.loads(path.read_text())["from"][:7] for path in out.glob("*token*")] == ["adapter"] * 2
+
+
+def test_an_adapter_from_transformers_4_has_a_layer_for_each_expert(tmp_path, out):
+    seeded("mixtral").save_pretrained(tmp_path / "base")
+    expected, name = load_export(tmp_path / "base"), "model.layers.1.block_sparse_moe.experts.2.w1"
+    factors = {"A": torch.randn(2, 8), "B": torch.randn(12, 2)}
+    (tmp_path / "adapter").mkdir()
+    tensors = {f"base_model.model.{name}.lora_{part}.weight": value for part, value in factors.items()}
+    save_file(tensors, tmp_path / "adapter" / "adapter_model.safetensors")
+    write_json(tmp_path / "adapter" / "adapter_config.json", {"peft_type": "LORA", "r": 2, "lora_alpha": 1})
+    ckptsvc.convert(tmp_path / "adapter", out, merge_lora=True, base=tmp_path / "base", to="hf")
+    expected[f"{name}.weight"] += factors["B"] @ factors["A"] / 2
+    torch.testing.assert_close(load_export(out), expected)
+
+
+def test_an_average_of_adapters_is_the_mean_of_their_merged_models(tmp_path, out):
+    (base := seeded("mixtral")).save_pretrained(tmp_path / "base")
+    states = []
+    for name in "ab":
+        (model := tuned(copy.deepcopy(base), **STACKS)).save_pretrained(tmp_path / name)
+        states.append(model.merge_and_unload().state_dict())
+    expected = {name: (value + states[1][name]) / 2 for name, value in states[0].items()}
+    ckptsvc.average([tmp_path / "a", tmp_path / "b"], out, merge_lora=True, base=tmp_path / "base")
+    assert_close(expected, load_export(out))
+    ckptsvc.average([out, tmp_path / "base"], tmp_path / "live and saved")
+    expected = {name: (value + expected[name]) / 2 for name, value in base.state_dict().items()}
+    assert_close(expected, load_export(tmp_path / "live and saved"))
 
 
 def test_a_base_that_was_published_without_its_prefix(saved, tmp_path, out):
@@ -188,6 +221,12 @@ def test_refuses_another_base(sizes, saved, tmp_path, out):
     with pytest.raises(ckptsvc.ExportRefused, match="the run started from") as raised:
         ckptsvc.convert(tmp_path / "adapter", out, merge_lora=True, base=tmp_path / "other")
     assert (raised.value.code, raised.value.option, out.exists()) == ("base_mismatch", "base", False)
+
+
+def test_an_adapter_that_holds_its_embeddings_still_needs_the_base(saved, tmp_path, out):
+    saved(target_modules=["embed_tokens", "lm_head"])
+    with pytest.raises(ckptsvc.ExportRefused, match="not the model that it changes"):
+        ckptsvc.convert(tmp_path / "adapter", out, merge_lora=True)
 
 
 def test_refuses_a_4_bit_base(saved, tmp_path, out):
