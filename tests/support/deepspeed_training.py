@@ -56,9 +56,9 @@ class StandsInForFusedAdam(torch.optim.AdamW):
 def build_model(case):
     if "llama" not in case:
         return Awkward(case.get("has", ()))
-    from transformers import LlamaConfig, LlamaForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM
 
-    return LlamaForCausalLM(LlamaConfig(**case["llama"]))
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(**{"model_type": "llama"} | case["llama"]))
 
 
 def build_optimizer(model, case):
