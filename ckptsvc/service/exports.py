@@ -65,7 +65,9 @@ class ExportPlans:
 
         found = inputs.newest.assets
         stamp = source.catalog.version, inputs.version, found.adapter_config, repr(found.configs.base_model)
-        return self._plans.get((source.catalog.path, options), (stamp, *found.files.values()), downloads)
+        return self._plans.get(
+            (source.catalog.path, options), (stamp, found.configs.saved_names, *found.files.values()), downloads
+        )
 
 
 def _size_of(downloads: dict[str, Download]) -> int:

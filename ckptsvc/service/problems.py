@@ -17,6 +17,8 @@ _RETRY_SECONDS = {429: "10", 503: "1"}
 _HUB_CODES = {
     "checkpoint_not_found": "RepoNotFound",
     "revision_not_found": "RevisionNotFound",
+    "too_few_steps": "RevisionNotFound",
+    "assets_not_found": "RevisionNotFound",
     "file_not_found": "EntryNotFound",
 }
 

@@ -85,6 +85,7 @@ class AccessControl:
         if not self._settings.has_tokens:
             return self._cross_site_refusal(request)
         path, reads = request.scope["path"], request.method in ("GET", "HEAD")
+        reads = reads or (request.method == "POST" and path.startswith("/hub/"))  # paths-info; nothing there writes
         if reads and (path in _OPEN_PATHS or path.startswith("/static/")):
             return None
         if (request.method, path) == ("DELETE", _SESSION_PATH):

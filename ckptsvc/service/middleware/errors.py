@@ -50,7 +50,10 @@ def install(app: FastAPI) -> None:
         headers = {"Allow": ", ".join(allowed_methods(request.scope))} if error.status_code == 405 else error.headers
         advice = "/openapi.json lists the routes."
         if is_for_hub(request):
-            advice = "This is a ckptsvc server: a repository's name is a checkpoint's id, from /v1/checkpoints."
+            advice = (
+                "This is a ckptsvc server: a repository's name is a checkpoint's id from /v1/checkpoints, "
+                "checkpoints/ID, or latest/ID with a run's id from /v1/runs."
+            )
         return problem(request, error.status_code, code, f"{error.detail}. {advice}", headers)
 
     @app.exception_handler(Exception)

@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+import re
+
 from starlette.routing import Match
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ...wording import front_end
 
 METHODS = ("GET", "HEAD", "POST", "DELETE")
+_NAMESPACE = re.compile(r"^(/hub/(?:api/models/)?(?:checkpoints|latest))/")
 
 
 def match_on_raw_path(app: ASGIApp) -> ASGIApp:
-    """A server decodes the path before routing, which would split a parameter's name at an encoded slash."""
+    """A server decodes the path before routing, which would split a parameter's name at an encoded slash.
+
+    The slash after a namespace under /hub is encoded here, so that the same routes take `ID` and `NAMESPACE/ID`.
+    """
 
     async def undecoded(scope: Scope, receive: Receive, send: Send) -> None:
         raw = scope.get("raw_path")
-        path = {"path": raw.partition(b"?")[0].decode(errors="replace")} if raw else {}
-        await app({**scope, **path}, receive, send)
+        path = raw.partition(b"?")[0].decode(errors="replace") if raw else scope.get("path", "")
+        await app({**scope, "path": _NAMESPACE.sub(r"\1%2F", path)}, receive, send)
 
     return undecoded
 

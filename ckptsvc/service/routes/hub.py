@@ -1,64 +1,31 @@
-"""As much of the Hugging Face Hub's protocol as its clients need to download a model.
+"""As much of the Hugging Face Hub's protocol as its clients need to download a model."""
 
-A checkpoint is a repository with a branch for each dtype. A commit is a hash of the files' ETags, so it is not
-stored, survives a restart, and stops resolving once the checkpoint changes.
-"""
+from typing import Annotated, Any
+from urllib.parse import parse_qs, quote
 
-import hashlib
-from dataclasses import dataclass
-from typing import Any
-from urllib.parse import quote
-
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import RedirectResponse
 
-from ...errors import NotFound
-from ...formats import Source
-from ...options import DEFAULT_SHARD_SIZE, FLOAT_TYPES, ExportOptions
-from ..downloads import Download, DownloadServer, get_and_head
+from ...errors import CkptsvcError, NotFound
+from ...options import DEFAULT_SHARD_SIZE, FLOAT_TYPES
+from ..downloads import DownloadServer, get_and_head
 from ..exports import ExportPlans
+from ..hub_repositories import Repositories, Snapshot
+from ..hub_revisions import KINDS
 from ..parameters import Segment
 from ..problems import RESPONSES, problem
 from ..registry import Registry
 
-_BRANCHES = {"main": "fp32", **{name: name for name in FLOAT_TYPES}}
-_FIRST_DIGITS = {"fp32": "3", "bf16": "b", "fp16": "f"}  # a commit's first digit gives its dtype
 _SHARD_SIZE = DEFAULT_SHARD_SIZE
 
 
-@dataclass(frozen=True)
-class _Snapshot:
-    commit: str
-    files: dict[str, Download]
-
-
-class _Repositories:
-    def __init__(self, registry: Registry, exports: ExportPlans) -> None:
-        self._registry = registry
-        self._exports = exports
-
-    def snapshot(self, id: str, revision: str) -> _Snapshot:
-        source = self._registry.source(id)
-        if revision in _BRANCHES:
-            return self._head_of(id, source, _BRANCHES[revision])
-        for dtype, digit in _FIRST_DIGITS.items():
-            if revision.startswith(digit) and (snapshot := self._head_of(id, source, dtype)).commit == revision:
-                return snapshot
-        raise NotFound(
-            f"{id} has no revision {revision!r}. Choose from: {', '.join(_BRANCHES)}. A commit is valid only "
-            "until the checkpoint changes.",
-            "revision_not_found",
-        )
-
-    def _head_of(self, id: str, source: Source, dtype: str) -> _Snapshot:
-        files = self._exports.plan(source, ExportOptions(dtype=dtype, max_shard_size=_SHARD_SIZE))
-        contents = [id, *((name, download.etag) for name, download in files.items())]
-        return _Snapshot(_FIRST_DIGITS[dtype] + hashlib.sha256(ascii(contents).encode()).hexdigest()[:39], files)
+async def _paths_in_form(request: Request) -> list[str]:
+    return parse_qs((await request.body()).decode(errors="replace")).get("paths", [])
 
 
 def routes(registry: Registry, exports: ExportPlans, downloads: DownloadServer) -> APIRouter:
     router = APIRouter(prefix="/hub", responses=RESPONSES, tags=["hub"])
-    repositories = _Repositories(registry, exports)
+    repositories = Repositories(registry, exports, _SHARD_SIZE)
 
     @router.get("/api/models/{id}")
     def hub_model(id: Segment) -> dict[str, Any]:
@@ -74,11 +41,17 @@ def routes(registry: Registry, exports: ExportPlans, downloads: DownloadServer) 
 
     @router.get("/api/models/{id}/refs")
     def hub_refs(id: Segment) -> dict[str, Any]:
-        """The branches: `main` is fp32."""
-        branches = [
-            {"name": name, "ref": f"refs/heads/{name}", "targetCommit": repositories.snapshot(id, name).commit}
-            for name in _BRANCHES
-        ]
+        """The usual branches, as far as this checkpoint can give them. `main` is fp32."""
+        branches, errors = [], []
+        for kind in KINDS:
+            try:
+                for name in (kind or "main", *(f"{kind}-{dtype}".lstrip("-") for dtype in FLOAT_TYPES)):
+                    commit = repositories.snapshot(id, name).commit
+                    branches.append({"name": name, "ref": f"refs/heads/{name}", "targetCommit": commit})
+            except CkptsvcError as error:
+                errors.append(error)
+        if not branches:
+            raise errors[0]
         return {"branches": branches, "converts": [], "tags": [], "pullRequests": []}
 
     @router.get("/api/models/{id}/tree/{revision}")
@@ -90,6 +63,14 @@ def routes(registry: Registry, exports: ExportPlans, downloads: DownloadServer) 
     def hub_folder(id: Segment, revision: Segment, folder: Segment, recursive: bool = False) -> list[dict[str, Any]]:
         """The files in one folder."""
         return _tree(repositories.snapshot(id, revision), folder.strip("/"), recursive)
+
+    @router.post("/api/models/{id}/paths-info/{revision}")
+    def hub_paths(
+        id: Segment, revision: Segment, paths: Annotated[list[str], Depends(_paths_in_form)]
+    ) -> list[dict[str, Any]]:
+        """The files and folders that exist among `paths`, a repeated field of a form. A read-only token may ask."""
+        entries = {entry["path"]: entry for entry in _tree(repositories.snapshot(id, revision), "", recursive=True)}
+        return [entries[path] for path in dict.fromkeys(path.strip("/") for path in paths) if path in entries]
 
     @get_and_head(router, "/{id}/resolve/{revision}/{file:path}")
     def hub_file(request: Request, id: Segment, revision: Segment, file: Segment) -> Response:
@@ -106,7 +87,7 @@ def routes(registry: Registry, exports: ExportPlans, downloads: DownloadServer) 
     return router
 
 
-def _tree(snapshot: _Snapshot, folder: str, recursive: bool) -> list[dict[str, Any]]:
+def _tree(snapshot: Snapshot, folder: str, recursive: bool) -> list[dict[str, Any]]:
     prefix = f"{folder}/" if folder else ""
     entries = {}
     for name, download in snapshot.files.items():
