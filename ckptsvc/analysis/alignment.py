@@ -24,7 +24,7 @@ def aligned(a: Catalog, b: Catalog, config_a: Config | None, config_b: Config | 
 
     The names are left as they are unless another reading matches more of them.
     """
-    if a.parameters.keys() == b.parameters.keys():
+    if a.parameters.keys() == b.parameters.keys() and not _unmatched_elements((a, b)):
         return a, b
     config_a, config_b = config_a or config_b, config_b or config_a
     plain_a, plain_b = _without_wrappers(a), _without_wrappers(b)
@@ -87,8 +87,14 @@ def _with_each_others_ties(a: Catalog, b: Catalog) -> tuple[Catalog, Catalog]:
 
 
 def _unmatched_elements(pair: tuple[Catalog, Catalog]) -> int:
+    """Shapes count too, because nanoGPT has GPT-2's names for transposed weights."""
     a, b = (catalog.parameters for catalog in pair)
-    return sum(p.weight.numel + 1 for own, other in ((a, b), (b, a)) for name, p in own.items() if name not in other)
+    return sum(
+        parameter.weight.numel
+        for own, other in ((a, b), (b, a))
+        for name, parameter in own.items()
+        if name not in other or other[name].weight.shape != parameter.weight.shape
+    )
 
 
 def _under_own_names(first: Catalog, second: Catalog, a: Catalog, b: Catalog) -> tuple[Catalog, Catalog]:
