@@ -64,10 +64,9 @@ class ExportPlans:
             return {file.name: Download.of(self._store, catalog, file, options.key) for file in files}
 
         found = inputs.newest.assets
-        stamp = source.catalog.version, inputs.version, found.adapter_config, repr(found.configs.base_model)
-        return self._plans.get(
-            (source.catalog.path, options), (stamp, found.configs.saved_names, *found.files.values()), downloads
-        )
+        configs = found.adapter_config, repr(found.configs.base_model), found.configs.saved_names
+        stamp = source.catalog.version, inputs.version, configs, tuple(found.files.values())
+        return self._plans.get((source.catalog.path, options), stamp, downloads)
 
 
 def _size_of(downloads: dict[str, Download]) -> int:
