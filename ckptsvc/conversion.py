@@ -20,6 +20,7 @@ from .export.report import Report
 from .export.ties import with_proven_ties
 from .export.write import WriteOptions, write
 from .formats import Source, open_source
+from .formats.plain_torch.names import FILE_SUFFIXES
 from .formats.safetensors.conventions import SUFFIX
 from .options import OPTIONS, ExportOptions, PathLike, as_path, as_tuple, parse_rows
 from .planned import PlannedFiles
@@ -112,9 +113,9 @@ def _convert(
     overwrite: bool,
     how: WriteOptions,
 ) -> Report:
-    _refuse_other_formats(as_path(output))
+    one_file = _names_one_file(as_path(output), options)
     path = output_path(output)
-    to = Destination(path, overwrite, one_file=path.endswith(SUFFIX))
+    to = Destination(path, overwrite, one_file)
     ignored = "assets_from" if options.combines or options.to == "hf" else None  # it may have settings, such as LoRA's
     if to.one_file and (name := next((n for n in options.given if OPTIONS[n].needs_folder and n != ignored), None)):
         raise UsageError(f"{path} is one file, and {option(name)} needs a folder. Name a folder.", option=name)
@@ -180,13 +181,19 @@ def output_path(output: PathLike) -> str:
     return urls.absolute(path)
 
 
-def _refuse_other_formats(output: str) -> None:
-    """Otherwise a user who expects a torch file would get a folder named pytorch_model.bin."""
-    if output.lower().endswith(_OTHER_FORMATS) and not os.path.exists(output):
+def _names_one_file(output: str, options: ExportOptions) -> bool:
+    """Refuses a file name of another format. Otherwise the user would get a folder named pytorch_model.bin."""
+    own = FILE_SUFFIXES if options.to == "torch" else (SUFFIX,)
+    kind = "torch.save" if options.to == "torch" else "safetensors"
+    if (output if options.to == "torch" else output_path(output)).endswith(own):
+        return True
+    if output.lower().endswith((*_OTHER_FORMATS, SUFFIX)) and not os.path.exists(output):
+        for_torch = f", or give {option('to', 'torch')}" if output.endswith(FILE_SUFFIXES) else ""
         raise UsageError(
-            f"{output} looks like a file of another format, and ckptsvc writes safetensors. Name a file that ends in "
-            f"{SUFFIX}, or a folder. If this is the folder's name, end it with a slash."
+            f"{output} looks like a file of another format than {kind}. Name a file that ends in {own[0]}, or a "
+            f"folder{for_torch}. If this is the folder's name, end it with a slash."
         )
+    return False
 
 
 def _run(store: Store, source: Source, plan: Plan, to: Destination, unread: UnreadBytes, how: WriteOptions) -> Report:
@@ -199,7 +206,7 @@ def _run(store: Store, source: Source, plan: Plan, to: Destination, unread: Unre
         output=to.path,
         files={file.name: file.size for file in plan.files},
         size=plan.size,
-        tensor_count=sum(len(file.outputs) for file in plan.files if file.name.endswith(SUFFIX)),
+        tensor_count=plan.tensor_count,
         missing=list(plan.catalog.missing),
         from_16_bit=reports.from_16_bit(plan),
         overflows=dict(sorted(written.overflows.items())),

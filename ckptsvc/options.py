@@ -96,8 +96,8 @@ class ExportOptions:
     average_with: tuple[str, ...] = _declare((), "average with this model too", "SRC", **_MODEL)
     to: str = _declare(
         "safetensors",
-        "safetensors keeps the checkpoint's names; hf writes what save_pretrained would",
-        choices=("safetensors", "hf"),
+        "safetensors keeps the checkpoint's names; hf writes what save_pretrained would; torch, pytorch_model.bin",
+        choices=("safetensors", "hf", "torch"),
     )
 
     def __post_init__(self) -> None:
@@ -111,6 +111,11 @@ class ExportOptions:
                 raise UsageError(f"{option(name)} takes {choices}, not {value!r}.", option=name)
         _ = self.float_type, self.renames, self.shard_bytes  # each raises if its option is invalid
         self._check_combining()
+        if self.optimizer and self.to == "torch":
+            raise UsageError(
+                f"{option('to', 'torch')} writes the weights alone. Leave out {option('optimizer')}, or use reshard.",
+                option="optimizer",
+            )
 
     def _check_combining(self) -> None:
         if self.last is not None:

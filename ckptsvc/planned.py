@@ -76,6 +76,12 @@ class CrcRecords(Protocol):
     def render(self, crcs: Mapping[int, int]) -> Iterator[tuple[int, bytes]]:
         """Each record with its offset, ascending. `crcs` is by index of the range, and lacks the empty ranges."""
 
+    def needed_for(self, start: int, stop: int) -> range:
+        """The indices of the CRCs that `render_range` needs for these bytes of the file."""
+
+    def render_range(self, start: int, stop: int, crcs: Mapping[int, int]) -> Iterator[tuple[int, bytes]]:
+        """At least the records that overlap these bytes of the file."""
+
 
 @dataclass(frozen=True)
 class PlannedFile:

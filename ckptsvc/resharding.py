@@ -10,6 +10,7 @@ from .catalog import Catalog, Json
 from .catalog.wrappers import with_adapter_names
 from .checkpoint import read_options
 from .errors import ExportRefused, UsageError
+from .export.assets import find_assets
 from .export.destination import EmptyFolder
 from .export.write import WriteOptions, write
 from .formats import PlanOptions, ResumeRequest, Source, format_named, format_of, open_source, read_extras
@@ -20,7 +21,9 @@ from .reshard_options import ReshardOptions
 from .settings_file import read_settings
 from .storage import Store, urls
 from .transforms import Context
+from .transforms.architectures import is_saved_model, trainer_of
 from .transforms.base import with_names
+from .transforms.live import for_transformers
 from .transforms.rename import rename
 from .transforms.ties import with_copies_tied
 from .wording import counted, option, some
@@ -84,7 +87,7 @@ def write_resharded(
     config = None if options.ds_config is None else read_settings(store, options.ds_config, option("ds_config"))
     _require_optimizer_state(saved)
     with store.reader() as reader:
-        catalog = _for_resuming_model(with_copies_tied(saved, TensorReader(reader)), options)
+        catalog = _for_resuming_model(store, source, with_copies_tied(saved, TensorReader(reader)), options)
         is_renamed = catalog.parameters.keys() != saved.parameters.keys()
         extras_of = partial(read_extras, store, saved)
         resuming = PlanOptions(options.world_size, options.stage, config)
@@ -120,8 +123,18 @@ def _require_optimizer_state(catalog: Catalog) -> None:
         )
 
 
-def _for_resuming_model(catalog: Catalog, options: ExportOptions) -> Catalog:
+def _for_resuming_model(store: Store, source: Source, catalog: Catalog, options: ReshardOptions) -> Catalog:
     """With the names and layouts that the model has in memory."""
+    if trainer_of(catalog) or is_saved_model(catalog):
+        had_order = any(group.order for group in catalog.groups)
+        catalog = for_transformers(catalog, find_assets(store, source.asset_dirs, options).configs.model)
+        if had_order and options.target == "deepspeed" and not any(group.order for group in catalog.groups):
+            raise ExportRefused(
+                f"The order of this model's parameters in transformers is not known, and DeepSpeed loads by position. "
+                f"Use {option('to', 'dcp')}, which loads by name.",
+                "optimizer_unavailable",
+                option="to",
+            )
     catalog = with_names(catalog, with_adapter_names(catalog.parameters))
     return rename(catalog, Context(catalog, options))
 

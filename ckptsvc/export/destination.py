@@ -11,6 +11,7 @@ from ..documents import parse_object
 from ..errors import AccessDenied, DamagedCheckpoint, NotFound, OutputError, Unsupported
 from ..formats import Source, format_of, sharded_format
 from ..formats.asset_names import is_asset_name
+from ..formats.plain_torch import names as torch_names
 from ..formats.safetensors import conventions
 from ..formats.safetensors.conventions import INDEX_SUFFIX, OPTIMIZER, OPTIMIZER_JSON, SUFFIX
 from ..formats.safetensors.header import read_metadata
@@ -20,7 +21,9 @@ from ..storage import File, Store, urls
 from ..storage.transaction import JOURNAL, STAGING_PREFIX, Journal, interrupted_files
 from ..wording import option, some
 
-_LOADED_FIRST = {stem + suffix for stem in conventions.WEIGHT_STEMS for suffix in (SUFFIX, INDEX_SUFFIX)}
+_LOADED_FIRST = {stem + suffix for stem in conventions.WEIGHT_STEMS for suffix in (SUFFIX, INDEX_SUFFIX)} | {
+    stem + suffix for stem in torch_names.WEIGHT_STEMS for suffix in (".bin", torch_names.INDEX_SUFFIX)
+}
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,7 @@ class Destination:
             raise OutputError(
                 f"{self.path} is {kinds[0]}, and the output is {kinds[1]}. Choose another path.", "output_exists"
             )
-        present = [os.path.basename(self.path)] if self.one_file else self._model_files(store)
+        present = [os.path.basename(self.path)] if self.one_file else self._model_files(store, planned)
         found = {name: _export_metadata(store, os.path.join(self.folder, name)) for name in present}
         old = [name for name, metadata in found.items() if metadata is not None]
         interrupted = [] if self.one_file else interrupted_files(self.path)
@@ -79,14 +82,20 @@ class Destination:
             )
         return sorted(old, key=lambda name: name not in _LOADED_FIRST)
 
-    def _model_files(self, store: Store) -> list[str]:
+    def _model_files(self, store: Store, planned: PlannedFiles) -> list[str]:
         """A loader would read any of these with the new export or instead of it, even if their names differ."""
         listing = store.listing(self.path)
         if sharded_format(listing):
             raise OutputError(f"{self.path} holds a checkpoint. Write somewhere else.", "output_exists")
         names = (*listing.files, *listing.folders)
         stems = (*conventions.WEIGHT_STEMS, OPTIMIZER)
-        return [name for name in names if name == OPTIMIZER_JSON or conventions.stem_of(name) in stems]
+        # Loaders prefer safetensors, so a safetensors export may stand beside another program's pytorch_model.bin.
+        writes_torch = torch_names.stem_of(planned.names[-1]) is not None
+        torch_files = filter(torch_names.stem_of, names)
+        return [
+            *(name for name in names if name == OPTIMIZER_JSON or conventions.stem_of(name) in stems),
+            *(name for name in torch_files if writes_torch or _export_metadata(store, listing.child(name))),
+        ]
 
     def _differs(self, store: Store, planned: PlannedFile) -> bool:
         """Whether a file of this name exists with other bytes. Replacing an identical file loses nothing."""
@@ -165,7 +174,11 @@ def _export_metadata(store: Store, path: str) -> dict[str, Any] | None:
         with store.reader() as reader:
             if path.endswith(".json"):
                 document = parse_object(reader.read_document(file), file)
-                metadata = document.get("metadata") if path.endswith(INDEX_SUFFIX) else document
+                metadata = document.get("metadata") if path.endswith(".index.json") else document
+            elif path.endswith(torch_names.FILE_SUFFIXES):
+                from ..formats.plain_torch import plan
+
+                metadata = plan.read_metadata(file, reader)
             else:
                 metadata = read_metadata(file, reader)
     except (AccessDenied, DamagedCheckpoint, Unsupported):

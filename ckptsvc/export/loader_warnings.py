@@ -45,7 +45,7 @@ def loader_warnings(exported: Catalog, context: Context, file_names: Sequence[st
     if is_diffusers(config):
         yield (
             f"This is a diffusers model, and diffusers looks for another file name. Rename {file_names[-1]} to "
-            f"{file_names[-1].replace('model', DIFFUSERS_MODEL, 1)}, or convert with {_hf()}."
+            f"{re.sub('(pytorch_)?model', DIFFUSERS_MODEL, file_names[-1], count=1)}, or convert with {_hf()}."
         )
     elif config.get("model_type") not in _IRREGULAR and (mismatch := _size_mismatch(exported, context, config)):
         yield (

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from ..catalog import WEIGHT, Catalog, DType
 from ..errors import ExportRefused
 from ..formats import ExportRequest, Source, format_named
+from ..formats.safetensors.conventions import SUFFIX
 from ..formats.safetensors.plan import plan_one_file, plan_states
 from ..options import ExportOptions
 from ..planned import PlannedFile
@@ -28,6 +29,7 @@ class Plan:
     files: tuple[PlannedFile, ...]  # the weights file or its index comes last, so a loader never sees a partial model
     catalog: Catalog  # what the files hold, under the exported names
     warnings: tuple[str, ...]
+    tensor_count: int
 
     @property
     def size(self) -> int:
@@ -41,9 +43,12 @@ def plan_export(catalog: Catalog, options: ExportOptions, assets: Assets, file_n
     context = Context(catalog, options, configs)
     exported = transform(context)
     request = ExportRequest(options, [] if file_name else assets.plan(options, exported.config), file_name)
-    files = tuple(format_named("safetensors").plan(exported, request).files.files)
+    files = tuple(format_named("torch" if options.to == "torch" else "safetensors").plan(exported, request).files.files)
     warnings = (*exported.warnings, *loader_warnings(exported, context, [file.name for file in files]))
-    return Plan(files, exported, warnings + (tuple(assets.warnings) if file_name is None else ()))
+    count = sum(len(file.outputs) for file in files if file.name.endswith(SUFFIX))
+    if options.to == "torch":  # where tied names share one output
+        count = len(exported.parameters if options.tied == "copy" else exported.stored)
+    return Plan(files, exported, warnings + (tuple(assets.warnings) if file_name is None else ()), count)
 
 
 def plan_parameter(
@@ -64,7 +69,7 @@ def plan_parameter(
         for state in states or catalog.parameters[name].tensors
     }
     file = plan_states(catalog, name, file_name, dtypes, rows)
-    return Plan((file,), with_names(replace(typed, missing={}), {name: name}), catalog.warnings)
+    return Plan((file,), with_names(replace(typed, missing={}), {name: name}), catalog.warnings, len(file.outputs))
 
 
 def plan_tensors(catalog: Catalog, dtype: str | None) -> PlannedFile:

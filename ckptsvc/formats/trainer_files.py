@@ -7,6 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from ..catalog import Catalog
 from ..documents import parse_object, render
 from ..planned import PlannedFile
 from ..storage import File, Listing, Store
@@ -31,8 +32,9 @@ _REWRITTEN = re.compile(
 class TrainerFiles:
     """From a folder such as checkpoint-500, all files but the weights. From any other, the config and tokenizer."""
 
-    def __init__(self, store: Store, step: str, is_sharded: bool) -> None:
-        self._store, self._step = store, step
+    def __init__(self, store: Store, catalog: Catalog, is_sharded: bool) -> None:
+        self._store, self._config = store, catalog.config
+        self._step = step = catalog.path
         own, parent = (store.listing(path) if store.is_folder(path) else None for path in (step, os.path.dirname(step)))
         listing = own if own and (_is_one_save(own) or not is_sharded) else parent
         self._listing = listing or Listing(step, (), ())
@@ -65,6 +67,8 @@ class TrainerFiles:
         else:
             names = list(filter(is_asset_name, listing.files))
         files = {name: PlannedFile.copy(name, store.file(listing.child(name))) for name in names}
+        if self._config is not None:
+            files["config.json"] = PlannedFile("config.json", render(dict(self._config)))
         if scheduler is not None:
             files[_SCHEDULER] = plan_torch_file(_SCHEDULER, scheduler)
         if micro_batch and (file := self._find(TRAINER_STATE)):

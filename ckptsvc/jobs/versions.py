@@ -10,6 +10,7 @@ from ..checkpoint import read_options
 from ..errors import NotFound
 from ..export.inputs import Inputs
 from ..formats import Source, Step, open_step
+from ..formats.plain_torch import names as torch_names
 from ..formats.safetensors.conventions import EXPORT_VERSION, OPTIMIZER, WEIGHT_STEMS, stem_of
 from ..options import ExportOptions
 from ..storage import Store
@@ -44,8 +45,8 @@ def holds_other_tensors(store: Store, folder: str, version: str) -> bool:
 
 
 def holds_tensors(name: str) -> bool:
-    """Whether this is the name of an export's safetensors file or index."""
-    return stem_of(name) in (*WEIGHT_STEMS, OPTIMIZER)
+    """Whether this is the name of an export's tensor file or index."""
+    return stem_of(name) in (*WEIGHT_STEMS, OPTIMIZER) or torch_names.stem_of(name) is not None
 
 
 def _digest(value: object) -> str:

@@ -20,7 +20,7 @@ from ..reading import ChecksumVerifier, TensorReader, UnreadBytes
 from ..reading.shared_checksums import SharedChecksums
 from ..storage import Store
 from ..wording import some
-from .model import LiveTensor, Match, live_tensors, match_model
+from .model import LiveTensor, Match, in_layout_of, live_tensors, match_model
 from .optimizer import OptimizerMatch
 from .reading import fill
 from .values import read_whole
@@ -72,6 +72,7 @@ def load_optimizer(store: Store, catalog: Catalog, model: nn.Module, optimizer: 
 
 
 def _match(store: Store, catalog: Catalog, model: nn.Module, tensors: list[LiveTensor]) -> Match:
+    catalog = in_layout_of(model, [name for live in tensors for name in live.names], catalog)
     with store.reader() as reader:
         return match_model(catalog, tensors, TensorReader(reader))
 

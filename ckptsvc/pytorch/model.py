@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 import torch
@@ -9,9 +10,10 @@ from torch import nn
 
 from ..catalog import Catalog, Parameter
 from ..catalog.wrappers import NameIndex, absent_bases
-from ..errors import ModelMismatch, Unsupported
+from ..errors import ExportRefused, ModelMismatch, Unsupported
 from ..reading import TensorReader
 from ..reading.samples import samples_equal
+from ..transforms.architectures import to_live
 from ..wording import some
 
 
@@ -63,6 +65,25 @@ def live_tensors(model: nn.Module) -> list[LiveTensor]:
             "model.to_empty(device=...) first, and initialise the buffers that are not in its state dict."
         )
     return list(tensors.values())
+
+
+def in_layout_of(model: nn.Module, names: Collection[str], catalog: Catalog) -> Catalog:
+    """For a transformers model with these state dict names: a catalog in its layout, if that fits it better."""
+
+    def count_found(candidate: Catalog) -> int:
+        return sum(map(bool, map(NameIndex(candidate.parameters).find, names)))
+
+    configs = (getattr(module, "config", None) for module in model.modules())
+    config = next((config for config in configs if hasattr(config, "model_type") and hasattr(config, "to_dict")), None)
+    if config is None or (found := count_found(catalog)) == len(names):
+        return catalog
+    try:
+        live = to_live(catalog, config.to_dict())
+    except ExportRefused:
+        if not found:
+            raise
+        return catalog  # the comparison with the model says more than why another layout does not fit
+    return live if count_found(live) > found else catalog
 
 
 def match_model(catalog: Catalog, tensors: list[LiveTensor], reader: TensorReader) -> Match:

@@ -19,11 +19,11 @@ from starlette.types import Receive, Scope, Send
 from ..catalog import Catalog, Checksums
 from ..errors import CkptsvcError, DamagedCheckpoint, ExportRefused
 from ..export.threads import cores
-from ..formats.safetensors.conventions import shard_count
 from ..planned import PlannedFile
 from ..reading import BLOCK_BYTES, ChecksumVerifier, TensorReader, UnreadBytes
 from ..storage import File, Store
 from . import ranges
+from .crc_records import RecordWriter
 from .problems import Busy, problem
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
@@ -40,6 +40,7 @@ _BUCKET_BLOCK_BYTES = 8 << 20
 _FEW_DOWNLOADS = 8  # with more downloads than this, buckets are read in small blocks to limit memory
 _CONFIRM_SECONDS = 1
 _CORRUPT_FILES_KEPT = 1000
+_NUMBERED_SHARD = re.compile(r"-[0-9]+-of-[0-9]+\.(safetensors|bin)$")
 logger = logging.getLogger("ckptsvc")
 
 
@@ -63,13 +64,14 @@ class Download:
     version: str = ""
     checksums: Mapping[File, Checksums] = field(default_factory=dict)
     unread: UnreadBytes = UnreadBytes.SKIP
+    crcs: dict[int, int] = field(default_factory=dict)  # for the file's `crc_records`, as requests compute them
 
     @classmethod
     def of(
         cls, store: Store, catalog: Catalog, file: PlannedFile, key: str | None, unread: UnreadBytes | None = None
     ) -> Download:
         # One source checksum spans data of every numbered shard. With READ, each shard would read the whole model.
-        unread = unread or (UnreadBytes.READ_IF_CHEAP if shard_count(file.name) else UnreadBytes.READ)
+        unread = unread or (UnreadBytes.READ_IF_CHEAP if _NUMBERED_SHARD.search(file.name) else UnreadBytes.READ)
         return cls(store, file, catalog.version + (key or ""), catalog.checksums, unread)
 
     @cached_property
@@ -151,14 +153,22 @@ class _Blocks:
         self._verifier = ChecksumVerifier(download.checksums)
         self._reader = download.store.reader(sharing_with)
         self._confirmed = time.monotonic()
+        records = download.file.crc_records
+        self._records = records and RecordWriter(download.file, records, download.crcs)
 
     @property
     def has_more(self) -> bool:
         return self._position < self._stop
 
     def next(self, size: int) -> bytearray:
-        """Checksums are finished before the last block is returned, so a corrupt download never completes."""
-        block = bytearray(min(size, self._stop - self._position))  # the transport may keep it, so no reuse
+        """Checksums are finished before the last block is returned, so a corrupt download never completes.
+
+        The block is empty while the CRCs that it holds are still being computed.
+        """
+        start, stop = self._position, min(self._position + size, self._stop)
+        if self._records and not self._records.prepare(start, stop, size, TensorReader(self._reader)):
+            return bytearray()
+        block = bytearray(stop - start)  # the transport may keep it, so no reuse
         # A TensorReader for each block, so that a stalled download holds none of its buffers.
         if overflows := self._file.fill(self._position, memoryview(block), TensorReader(self._reader, self._verifier)):
             raise ExportRefused(
@@ -166,7 +176,9 @@ class _Blocks:
                 "dtype_overflow",
                 option="dtype",
             )
-        self._position += len(block)
+        if self._records:
+            self._records.write(start, block)
+        self._position = stop
         if not self.has_more:
             self._verifier.finish(self._reader, self._unread)
         if self.from_bucket:

@@ -9,6 +9,7 @@ from ..export.inputs import find_inputs
 from ..export.plan import plan_export, plan_tensors, require_optimizer_state
 from ..export.ties import with_proven_ties
 from ..formats import Source
+from ..formats.plain_torch import names as torch_names
 from ..formats.safetensors.conventions import MODEL, OPTIMIZER, OPTIMIZER_JSON, SUFFIX, WEIGHT_STEMS, stem_of
 from ..options import ExportOptions
 from ..wording import some
@@ -28,14 +29,16 @@ class ExportPlans:
 
     def files(self, source: Source, options: ExportOptions) -> list[Download]:
         optimizer = options.keeps_optimizer and bool(source.catalog.groups) and not source.catalog.optimizer_problem
-        return list(self.plan(source, replace(options, optimizer=optimizer)).values())
+        return list(self.plan(source, replace(options, optimizer=optimizer and options.to != "torch")).values())
 
     def file(self, source: Source, options: ExportOptions, name: str) -> Download:
-        """`model.safetensors` and `optimizer.safetensors` exist even where `convert` would write numbered shards."""
-        if stem_of(name) not in WEIGHT_STEMS:  # missing weights matter only for the files of weights
+        """The names of unsharded files exist even where `convert` would write numbered shards."""
+        if torch_names.stem_of(name):
+            options = replace(options, to="torch") if options.to == "safetensors" else options
+        elif stem_of(name) not in WEIGHT_STEMS:  # missing weights matter only for the files of weights
             optimizer = name == OPTIMIZER_JSON or stem_of(name) == OPTIMIZER
             options = replace(options, allow_missing=True, optimizer=optimizer)
-        if name in (MODEL + SUFFIX, OPTIMIZER + SUFFIX):
+        if name in (MODEL + SUFFIX, OPTIMIZER + SUFFIX, f"{torch_names.MODEL}.bin"):
             options = replace(options, max_shard_size=_NEVER_SHARDED)
         if (download := self.plan(source, options).get(name)) is None:
             names = some(download.file.name for download in self.files(source, replace(options, allow_missing=True)))

@@ -25,7 +25,7 @@ from ..log import log_dist, warn
 from ..lr_schedules import set_hyperparameters
 from ..sharding.shard import Shard
 from .coordinator import Coordinator
-from .matching import match_names, match_optimizer
+from .matching import match_names, match_optimizer, with_live_names
 from .reading import TorchReader
 from .state import EXTRA_STATE, RunState, file_index, restore_rng, state_entries
 
@@ -107,11 +107,11 @@ class _Loading:
     def __init__(self, live: RunState, catalog: Catalog, options: LoadOptions) -> None:
         """Match the checkpoint to the engine, and raise if they differ. Nothing is changed before `apply`."""
         self._live = live
-        self._catalog = catalog
+        self._entries = state_entries(live.model)
+        self._catalog = catalog = with_live_names(catalog, live.model.module, self._entries)
         self._options = options
         self._store = Store()
         self.checksums = SharedChecksums(catalog)
-        self._entries = state_entries(live.model)
         self._plan = match_names(catalog, self._entries, options.strict)
         self._trainer = live.trainer
         if options.optimizer and self._trainer is not None:

@@ -4,10 +4,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ckptsvc.catalog import Catalog, Parameter
+from ckptsvc.catalog.wrappers import NameIndex
+from ckptsvc.pytorch.model import in_layout_of
 from ckptsvc.pytorch.values import like, restored_hyperparameters
+from ckptsvc.transforms.base import with_names
 from ckptsvc.wording import some
 
 from ..errors import CheckpointError
@@ -25,6 +28,18 @@ class LoadPlan:
     """For each shard whose optimizer state is restored, its scalar states such as `step`."""
     hyperparameters: list[dict[str, Any]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+
+
+def with_live_names(catalog: Catalog, module: nn.Module, entries: StateEntries) -> Catalog:
+    """Another trainer's checkpoint may have saved names, its own layout, or other wrappers than the live model."""
+    if catalog.format in ("deepspeed", "native"):
+        return catalog
+    catalog = in_layout_of(module, entries.first_names, catalog)
+    index = NameIndex(catalog.parameters)
+    live = {found: name for name in entries.first_names if (found := index.find(name))}
+    return with_names(
+        catalog, {name: name if name in entries.first_names else live.get(name, name) for name in catalog.parameters}
+    )
 
 
 def match_names(catalog: Catalog, entries: StateEntries, strict: bool) -> LoadPlan:

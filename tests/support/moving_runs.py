@@ -34,6 +34,9 @@ def build_model(case):
     if case.get("lora"):
         torch.manual_seed(0)  # the base weights are not saved
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    if case.get("like_verl"):
+        model.model.register_buffer("replicated", torch.zeros(5, 3))
+        model.model.register_buffer("scalar", torch.tensor(0))
     if case.get("lora"):
         torch.manual_seed("load" in case)
         model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"]))

@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 
 from ...catalog import Catalog
 from ...errors import DamagedCheckpoint
+from ...planned import PlannedFiles
 from ...storage import Listing, Store
-from ..base import Format, ReadOptions
+from ..base import CheckpointPlan, ExportRequest, Format, ReadOptions, ResumeRequest
 from . import names
 
 
@@ -23,6 +24,13 @@ class PlainTorch(Format):
         from .reader import read_catalog
 
         return read_catalog(store, paths[0], options.key)
+
+    def plan(self, catalog: Catalog, request: ExportRequest | ResumeRequest) -> CheckpointPlan:
+        from .plan import plan_files
+
+        if not isinstance(request, ExportRequest):
+            return super().plan(catalog, request)
+        return CheckpointPlan(PlannedFiles.of(plan_files(catalog, request)))
 
     def steps_of(self, listing: Listing) -> list[str]:
         """Hugging Face's files make their folder a step. Any other file is a step by itself."""

@@ -9,8 +9,10 @@ from ...catalog import Catalog
 from ...storage import Listing, Store
 
 INDEX_SUFFIX = ".bin.index.json"
-# In the order of preference.
-_STEMS = ("pytorch_model", "adapter_model", "diffusion_pytorch_model", "pytorch_model_fsdp")
+MODEL, ADAPTER, DIFFUSERS_MODEL = "pytorch_model", "adapter_model", "diffusion_pytorch_model"
+WEIGHT_STEMS = (MODEL, ADAPTER, DIFFUSERS_MODEL)
+FILE_SUFFIXES = (".bin", ".pt", ".pth")
+_STEMS = (*WEIGHT_STEMS, "pytorch_model_fsdp")  # in the order of preference
 HUGGING_FACE = re.compile(
     rf"(?P<stem>{'|'.join(_STEMS)})(-(?P<number>[0-9]{{5}})-of-(?P<count>[0-9]{{5}}))?\.bin(\.index\.json)?"
 )

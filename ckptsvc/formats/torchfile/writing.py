@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 from array import array
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -96,10 +97,14 @@ class _Archive:
         """Takes one CRC for each storage."""
         if self.base:  # the first archive's head is the planned file's
             yield self.base, self.head
-        for member in self._members[self._small_count :]:
-            member.crc = next(crcs)
-            yield self.base + member.header_offset, member.local_header()
+        for storage in range(len(self._members) - self._small_count):
+            yield self.render_header(storage, next(crcs))
         yield self.base + self._members[-1].stop, self._directory()
+
+    def render_header(self, storage: int, crc: int) -> tuple[int, bytes]:
+        member = self._members[self._small_count + storage]
+        member.crc = crc
+        return self.base + member.header_offset, member.local_header()
 
     def _directory(self) -> bytes:
         entries = b"".join(member.central_header() for member in self._members)
@@ -125,6 +130,17 @@ class _ZipRecords:
         for archive in self.archives:
             yield from archive.render(in_order)
 
+    def needed_for(self, start: int, stop: int) -> range:
+        """A storage's header lies just before it, and the directory after the last one."""
+        if len(self.archives) > 1 or not self.stops or stop > self.stops[-1]:
+            return range(len(self.stops))
+        return range(bisect_right(self.starts, start), bisect_left(self.stops, stop) + 1)
+
+    def render_range(self, start: int, stop: int, crcs: Mapping[int, int]) -> Iterator[tuple[int, bytes]]:
+        if len(needed := self.needed_for(start, stop)) == len(self.stops):
+            return self.render(crcs)
+        return (self.archives[0].render_header(index, crcs[index]) for index in needed)
+
 
 class Archives:
     """Plans a file that holds one or more `torch.save` archives, one after another."""
@@ -136,7 +152,13 @@ class Archives:
         self._offsets, self._starts, self._stops = array("q"), array("q"), array("q")
         self.size = 0
 
-    def add(self, folder: str, root: Any, copy_storage: CopyStorage | None = None) -> tuple[int, int]:
+    def add(
+        self,
+        folder: str,
+        root: Any,
+        copy_storage: CopyStorage | None = None,
+        more_members: Mapping[str, bytes] | None = None,
+    ) -> tuple[int, int]:
         """Returns the archive's offset and size. `copy_storage` handles the parts of `root` read from another file."""
         keys: dict[NewStorage, str] = {}
 
@@ -146,7 +168,12 @@ class Archives:
                 return None
             return storage.persistent_id(keys.setdefault(storage, str(len(keys))))
 
-        small = {"data.pkl": dumps(root, persistent_id), "byteorder": b"little", "version": b"3\n"}
+        small = {
+            "data.pkl": dumps(root, persistent_id),
+            "byteorder": b"little",
+            "version": b"3\n",
+            **(more_members or {}),
+        }
         small |= {f"data/{keys.pop(storage)}": storage.literal for storage in list(keys) if storage.literal is not None}
         archive = _Archive(self.size + -self.size % _ALIGNMENT, folder, small)
         for storage, key in keys.items():

@@ -81,7 +81,7 @@ def _config(catalog: Catalog) -> dict[str, Any]:
     if unmapped := list(_unmapped(settings, model_type, bool(dense))):
         raise ExportRefused(
             f"The run's {some(unmapped)} would be lost: ckptsvc converts Megatron to Llama, Qwen2, Qwen3, Mixtral and "
-            f"Qwen3-MoE, and none of them computes that. Leave out {option('to')} to get Megatron's own names.",
+            f"Qwen3-MoE, and none of them computes that. Convert without {option('to')} to get its own names.",
             "unmapped_setting",
             option="to",
         )

@@ -44,8 +44,8 @@ def by_rules(catalog: Catalog, rules: Mapping[str, Rule], trainer: str) -> Catal
     """`rules` is keyed by templates of the trainer's names, and must have one for every tensor."""
     if unknown := [name for name in catalog.parameters if template_of(name) not in rules]:
         raise ExportRefused(
-            f"No Hugging Face model that ckptsvc converts {trainer} to has a place for {some(unknown)}. Leave out "
-            f"{option('to')} to get the tensors under {trainer}'s names.",
+            f"No Hugging Face model that ckptsvc converts {trainer} to has a place for {some(unknown)}. Convert "
+            f"without {option('to')} to get the tensors under {trainer}'s names.",
             "unmapped_tensors",
             option="to",
         )

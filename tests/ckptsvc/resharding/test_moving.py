@@ -6,7 +6,7 @@ import pytest
 from safetensors.torch import load_file
 
 import ckptsvc
-from tests.support.cases import Case, assert_same_tensors, write_json
+from tests.support.cases import FIXTURES, Case, assert_same_tensors, load_export, write_json
 from tests.support.deepspeed_writer import forking_ranks
 
 pytestmark = pytest.mark.timeout(900)
@@ -111,3 +111,51 @@ def test_deepspeed_resumes_model_parallel_runs_as_data_parallel_ones(train, tmp_
     assert_same_tensors(load_file(tmp_path / "tensor/loaded.safetensors"), tensor.truth)
     renamed = {name.replace("tied_modules.embed", "0"): value for name, value in pipeline.truth.items()}
     assert_same_tensors(load_file(tmp_path / "pipeline/loaded.safetensors"), renamed)
+
+
+def in_saved_names(run, config, folder):
+    """What a run holds, as the fixtures' truth names it: by `save_pretrained`'s names, with `::` before a state's."""
+    ckptsvc.convert(run, folder, to="hf" if config else "safetensors", optimizer=True, assets_from=config)
+    states = {"::".join(name.rsplit(".", 1)): value for name, value in load_export(folder, "optimizer").items()}
+    return load_export(folder) | states
+
+
+def test_other_trainers_runs_arrive_in_deepspeed_fsdp2_and_the_runtime(train, tmp_path):
+    """Each resumes a transformers model and saves at once. What it saved must be what the first trainer held."""
+    cases, expected = {}, {}
+    for name, one_group in [
+        ("megatron-tp2-pp2", False),
+        ("megatron-moe-ep2", False),
+        ("torchtitan0.4-fsdp2", True),
+        ("verl-fsdp2", True),
+        ("hf-trainer-fsdp2-full", False),
+    ]:
+        case = Case(FIXTURES / "trainers" / name)
+        has_own_layout = (case.folder / "hf-truth.safetensors").exists()
+        config = next(case.folder.rglob("hf/config.json" if has_own_layout else "config.json")).parent
+        truth = load_file(case.folder / "hf-truth.safetensors") if has_own_layout else case.truth
+        given = {"assets_from": config} if "torchtitan" in name else {}
+        report = ckptsvc.reshard(case.run, tmp_path / name / "deepspeed", world_size=2, stage=2, **given)
+        ckptsvc.reshard(case.run, tmp_path / name / "dcp", to="dcp", **given)
+        if "megatron" in name:  # the config that reshard derived
+            config = tmp_path / name / "deepspeed"
+        common = {"config": config, "one_group": one_group, "like_verl": "verl" in name, "steps": [3, 3]}
+        for way, more in {
+            "deepspeed": {"trainer": "deepspeed", "stage": 2, "load": report.output},
+            "dcp": {"trainer": "fsdp2", "load": tmp_path / name / "dcp"},
+            "load_into": {"trainer": "fsdp2", "load": report.source, "by": "load_into"},
+            "runtime": {"trainer": "runtime", "stage": 3, "load": case.run if "megatron" in name else report.source},
+        }.items():
+            if (name, way) != (
+                "hf-trainer-fsdp2-full",
+                "dcp",
+            ):  # that is the Trainer's layout, which another test resumes
+                cases[f"{name}-{way}"], expected[f"{name}-{way}"] = (
+                    common | more,
+                    (config if has_own_layout else None, truth),
+                )
+    train(2, **cases)
+    for name, (config, truth) in expected.items():
+        found = in_saved_names(tmp_path / name / "checkpoint", config, tmp_path / name / "hf")
+        assert {key for key in truth.keys() - found.keys() if not key.startswith("lm_head.")} == set(), name
+        assert_same_tensors(found, {key: truth[key] for key in found})

@@ -22,7 +22,7 @@ from .state_dicts import model_state_dict, optimizer_state_dict
 
 def plan_checkpoint(catalog: Catalog, request: ResumeRequest) -> CheckpointPlan:
     ranks, _, given_config = request.options
-    beside = TrainerFiles(request.store, catalog.path, request.is_sharded)
+    beside = TrainerFiles(request.store, catalog, request.is_sharded)
     warnings: list[str] = []
     notes = []
     model = model_state_dict(catalog, adapter_as_saved=beside.is_one_save)

@@ -33,7 +33,7 @@ from .trainer import for_trainer
 
 def plan_checkpoint(catalog: Catalog, request: ResumeRequest) -> CheckpointPlan:
     target = plan_target(catalog, *request.options)
-    beside = TrainerFiles(request.store, catalog.path, request.is_sharded)
+    beside = TrainerFiles(request.store, catalog, request.is_sharded)
     scheduler = None
     if beside.is_trainers and catalog.format not in ZERO_FORMATS:
         catalog, scheduler = for_trainer(catalog, target, beside)
