@@ -224,7 +224,11 @@ class _Loading:
         places = {*self._entries.others, *self._entries.tensors}
         if dropped := [name for name in self._module if name not in places]:
             warnings.append(f"The model has no entries named {some(dropped)}, so they were not loaded.")
-        if self._options.progress and (advice := _batch_advice(self._catalog, self._live)):
+        if (
+            self._options.progress
+            and self._trainer is not None
+            and (advice := _batch_advice(self._catalog, self._live))
+        ):
             warnings.append(advice)
         return warnings
 
