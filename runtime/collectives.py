@@ -7,15 +7,18 @@ import weakref
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.constants import default_pg_timeout
 
 from .accelerator import SideStream, Wait, compute_device, no_wait
 from .errors import ConfigError
 from .memory import as_bytes, scratch
+from .transports import Exchange, Received, SharedMemory, over_sockets
 
 T = TypeVar("T")
 
@@ -23,6 +26,7 @@ T = TypeVar("T")
 _ALL_GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
 _REDUCE_SCATTER = "reduce_scatter_single" if hasattr(dist, "reduce_scatter_single") else "reduce_scatter_tensor"
 _SUBGROUPS: "weakref.WeakKeyDictionary[Any, dict[int, list[Any]]]" = weakref.WeakKeyDictionary()
+_SHARED_MEMORY: "weakref.WeakKeyDictionary[Any, SharedMemory | None]" = weakref.WeakKeyDictionary()
 
 
 class Reduction(NamedTuple):
@@ -63,6 +67,14 @@ class Collectives:
         self.size: int = 1 if group is None else dist.get_world_size(group)
         self._gather_stream = SideStream(device)
         self._reduce_stream = SideStream(device)
+
+    @property
+    def timeout(self) -> timedelta:
+        options = getattr(self.process_group._get_backend(self.device), "options", None)  # MPI has none
+        return getattr(options, "_timeout", default_pg_timeout)
+
+    def connect(self) -> None:
+        """Set up the fastest transport, before training. Collective."""
 
     def is_same(self, other: "Collectives") -> bool:
         return self.process_group is other.process_group and self.replicas == other.replicas
@@ -177,9 +189,16 @@ class PeerToPeerCollectives(Collectives):
     bucket_limit = 4_000_000
     _PACK_BELOW = 32_768  # elements in a shard; smaller ones are packed, as a copy costs less than a message
     _REDUCE_TAG = 1 << 24  # above the tags that scripts use; gathers count upwards from it
+    _shared_memory: SharedMemory | None = None
+
+    def connect(self) -> None:
+        if self.size > 1:
+            if self.process_group not in _SHARED_MEMORY:
+                _SHARED_MEMORY[self.process_group] = SharedMemory.connect(self.process_group, self.timeout)
+            self._shared_memory = _SHARED_MEMORY[self.process_group]
 
     def packed_size(self, buffer: Tensor) -> int:
-        return buffer.numel() if buffer.numel() < self._PACK_BELOW * self.size else 0
+        return buffer.numel() if self._shared_memory or buffer.numel() < self._PACK_BELOW * self.size else 0
 
     def wait_for_all_ranks(self, call: str) -> None:
         """Not needed: each message has a tag, so it is never taken for another."""
@@ -189,12 +208,14 @@ class PeerToPeerCollectives(Collectives):
         messages = [shard for shard in shards if shard.shape[1] >= self._PACK_BELOW]
         if small:
             messages.append(self._pack_own_shards(small))
-        exchanges = [(peer, message[self.rank], message[peer]) for message in messages for peer in self._others()]
-        transfers = self._exchange(exchanges, self._REDUCE_TAG + 1 + tag)
+        others, rows_of_messages = self._others(), (message.unbind() for message in messages)
+        exchanges = [Exchange(peer, rows[self.rank], rows[peer]) for rows in rows_of_messages for peer in others]
+        transfer = self._start(exchanges, [shard.shape[1] for shard in shards], self._REDUCE_TAG + 1 + tag)
 
         def wait() -> None:
-            for transfer in transfers:
-                transfer.wait()
+            with transfer as received:
+                if received[0] is not exchanges[0].incoming:
+                    torch._foreach_copy_([exchange.incoming for exchange in exchanges], received)
             if small:
                 _unpack(messages[-1], small)
 
@@ -207,25 +228,24 @@ class PeerToPeerCollectives(Collectives):
         if small:
             packed = self._pack_sources(small)
             messages.append((packed.view(-1), packed.shape[1], None))
-        exchanges = []
-        contributions = []
+        others, exchanges, own_parts = self._others(), [], []
         for source, width, receive_target in messages:
             shards = [source[rank * width : (rank + 1) * width] for rank in range(self.size)]
             length = shards[self.rank].numel()
             parts = [] if receive_target is None else [receive_target[:length]]
-            parts += [scratch(length, source.dtype, source.device) for _ in range(self.size - 1 - len(parts))]
-            exchanges += [(peer, shards[peer], part) for peer, part in zip(self._others(), parts, strict=True)]
-            contributions.append([*parts, shards[self.rank]])
-        transfers = self._exchange(exchanges, self._REDUCE_TAG)
+            parts += [scratch(length, source.dtype, source.device) for _ in range(len(others) - len(parts))]
+            exchanges += [Exchange(peer, shards[peer], part) for peer, part in zip(others, parts, strict=True)]
+            own_parts.append(shards[self.rank])
+        transfer = self._start(exchanges, [item.target.numel() for item in reductions], self._REDUCE_TAG)
 
         def wait() -> None:
-            for transfer in transfers:
-                transfer.wait()
-            if small:
-                pieces = [_split_like_targets(part, small) for part in contributions.pop()]
-                contributions.extend(list(parts) for parts in zip(*pieces, strict=True))
-            for reduction, parts in zip(large + small, contributions, strict=True):
-                _write_sum(reduction, parts, 1 / self.size)
+            with transfer as received:
+                contributions = [[*received[n * len(others) :][: len(others)], own] for n, own in enumerate(own_parts)]
+                if small:
+                    pieces = [_split_like_targets(part, small) for part in contributions.pop()]
+                    contributions.extend(list(parts) for parts in zip(*pieces, strict=True))
+                for reduction, parts in zip(large + small, contributions, strict=True):
+                    _write_sum(reduction, parts, 1 / self.size)
 
         return wait
 
@@ -243,23 +263,12 @@ class PeerToPeerCollectives(Collectives):
     def _others(self) -> list[int]:
         return [(self.rank + distance) % self.size for distance in range(1, self.size)]
 
-    def _exchange(self, exchanges: list[tuple[int, Tensor, Tensor]], tag: int) -> list[Any]:
-        """Start each (peer, outgoing, incoming) transfer.
-
-        Sends are posted first. A send may hold a lock on the socket, and gloo's thread spins on that lock if data
-        arrives meanwhile. No data arrives before its receive is posted, so this order avoids the spinning.
-        """
-        sends = [
-            dist.isend(outgoing, group=self.process_group, group_dst=peer, tag=tag)
-            for peer, outgoing, _ in exchanges
-            if outgoing.numel()
-        ]
-        receives = [
-            dist.irecv(incoming, group=self.process_group, group_src=peer, tag=tag)
-            for peer, _, incoming in exchanges
-            if incoming.numel()
-        ]
-        return receives + sends
+    def _start(self, exchanges: list[Exchange], shard_sizes: list[int], tag: int) -> Received:
+        """The transport depends on the padded sizes, which are the same on every rank."""
+        fits = sum(shard_sizes) * exchanges[0].outgoing.element_size() <= SharedMemory.LIMIT
+        if self._shared_memory and fits and max(shard_sizes) >= self._PACK_BELOW:  # so no message is empty
+            return self._shared_memory.start(exchanges, tag)
+        return over_sockets(self.process_group, exchanges, tag)
 
 
 def collectives_for(group: Any) -> Collectives:
@@ -276,9 +285,8 @@ def split_group(dp_group: Collectives, size: int) -> tuple[Collectives, Collecti
     if size not in known:
         ranks = dist.get_process_group_ranks(dp_group.process_group)
         group, place = divmod(dp_group.rank, size)
-        timeout = dp_group.process_group._get_backend(dp_group.device).options._timeout
         known[size] = [
-            dist.new_group(members, timeout, use_local_synchronization=True)
+            dist.new_group(members, dp_group.timeout, use_local_synchronization=True)
             for members in (ranks[group * size : (group + 1) * size], ranks[place::size])
         ]
     shard_group, replica_group = map(collectives_for, known[size])

@@ -71,9 +71,8 @@ class MemoryBuffer(FlatBuffer):
 
     def write(self, values: Tensor, start: int = 0) -> None:
         self.wait_for_copy()
-        target = self.read(start, start + values.numel())
-        if target.data_ptr() != values.data_ptr():
-            target.copy_(values.detach())
+        if values.data_ptr() != self.tensor.data_ptr() + start * self.dtype.itemsize:  # or it was changed in place
+            self.read(start, start + values.numel()).copy_(values.detach())
 
 
 class OffloadBackend(ABC):

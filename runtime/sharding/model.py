@@ -87,6 +87,7 @@ class ShardedModel:
             raise ConfigError(NO_COMPILE)
         for previous in set(filter(None, (model_of(shard_of(param)) for param in named.values()))):
             previous.close()
+        self.shard_group.connect()
         backend = open_backend(self.zero.param_offload, dp_group.device)
         self._place_buffers(config)
         self._place_parameters(named, config.dtype, backend)
@@ -148,7 +149,8 @@ class ShardedModel:
 
     def _before_forward(self, module: nn.Module) -> bool:
         """Runs before the outermost module of a stage 3 forward. Returns whether all ranks must be making the call."""
-        shards = [shard for shard in map(shard_of, module.parameters()) if shard is not None and shard.owner is self]
+        inside = self.shards.values() if module is self.module else map(shard_of, module.parameters())
+        shards = [shard for shard in inside if shard is not None and shard.owner is self]
         is_model = module is self.module and not self.open_gather_blocks
         if not is_model and all(shard.unsharded or not shard.partitioned for shard in shards):
             return False  # nothing has to be gathered

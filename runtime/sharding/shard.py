@@ -15,6 +15,7 @@ import weakref
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
@@ -46,7 +47,7 @@ class Split:
     def of(cls, tensor: Tensor, group: Collectives) -> "Split":
         return cls(tensor.numel(), group.size, group.rank, group.replicas)
 
-    @property
+    @cached_property
     def shard_numel(self) -> int:
         return partition_numel(self.numel, self.ranks * self.replicas) * self.replicas
 
@@ -102,7 +103,8 @@ class Shard:
     @property
     def version(self) -> int:
         """Grows when the parameter may have been changed in place."""
-        return self.param._version + self.data_accesses
+        with torch._C.DisableTorchFunctionSubclass():  # much faster than a placeholder's `__torch_function__`
+            return self.param._version + self.data_accesses
 
     @property
     def unsharded(self) -> bool:
@@ -111,7 +113,7 @@ class Shard:
 
     def shaped(self, gathered: Tensor) -> Tensor:
         """A view of all ranks' shards in the parameter's shape."""
-        return gathered[: self.split.numel].view(self.shape)
+        return (gathered if gathered.numel() == self.split.numel else gathered[: self.split.numel]).view(self.shape)
 
     def assign(self, full: Tensor) -> None:
         """Set weight and master from a full tensor that is the same on every rank."""

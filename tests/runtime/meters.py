@@ -14,6 +14,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from runtime.transports import SharedMemory
+
 
 class LiveBytes(TorchDispatchMode):
     """The bytes of all tensors that were made under this mode and still exist, wherever they are held."""
@@ -41,7 +43,7 @@ class LiveBytes(TorchDispatchMode):
 
 @contextmanager
 def counting_traffic():
-    """Counts collectives, and the elements that this rank sends, at the process group itself."""
+    """Counts collectives, and the elements that this rank sends, at the process group and in shared memory."""
     count = SimpleNamespace(calls=0, sent=0, by_group=Counter())
 
     def counted(name, sent):
@@ -55,10 +57,16 @@ def counting_traffic():
 
         patch.setattr(dist.ProcessGroup, name, call)
 
+    def through_shared_memory(memory, peer, tensors, tag, send=SharedMemory._send):
+        count.calls += 1
+        count.sent += sum(tensor.numel() for tensor in tensors)
+        send(memory, peer, tensors, tag)
+
     def unexpected(*_):
         raise AssertionError("this collective is not counted")
 
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(SharedMemory, "_send", through_shared_memory)
         counted("send", lambda size, tensors, *_: tensors[0].numel())
         counted("recv", lambda *_: 0)
         counted("allreduce", lambda size, tensors, *_: 2 * tensors[0].numel() * (size - 1) / size)
