@@ -6,7 +6,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 WORKERS ?= auto
 PYTEST := $(BIN)/python -m pytest --numprocesses $(WORKERS) --maxprocesses 8 --dist loadfile
 
-.PHONY: demo check test lint docs fuzz bench architectures clean
+.PHONY: demo check test test-gpu lint docs fuzz bench architectures clean
 
 demo: .venv/demo-ready
 	$(BIN)/python examples/demo.py
@@ -17,6 +17,12 @@ check: lint
 
 test: .venv/dev-ready
 	$(PYTEST)
+
+# Needs one CUDA device. The tests for two are skipped unless there are two.
+test-gpu: .venv/dev-ready
+	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("error: torch sees no CUDA device")'
+	$(BIN)/python -m pytest tests/runtime/test_gpu.py
+	$(BIN)/python -m benchmarks.train gpu
 
 lint: .venv/dev-ready
 	$(BIN)/ruff check .

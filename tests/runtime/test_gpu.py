@@ -1,18 +1,23 @@
 """The same comparisons on CUDA devices with NCCL."""
 
+import json
+
 import pytest
 import torch
 from torch.testing import assert_close
 
 from runtime import checkpointing, utils
+from tests.runtime.ranks import launch
 from tests.runtime.reference import (
     STAGES,
     EdgeCases,
     Reference,
+    Stack,
     offload,
     seeded,
     settings,
     start,
+    tokens_for,
     train,
     train_and_compare,
 )
@@ -69,3 +74,34 @@ def inputs_on_the_host():
 
 def test_cpu_checkpointing_frees_device_memory(ranks):
     ranks(1, "cuda").run(inputs_on_the_host)
+
+
+def micro_batches_that_never_block():
+    engine = start(seeded(Stack), settings(3, "bf16", 2))
+    train(engine, 1)
+    tokens = tokens_for(1).cuda()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        engine.backward(engine(tokens))
+        engine.step()
+        engine.backward(engine(tokens))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    engine.step()
+    return engine.was_step_applied()
+
+
+def test_stage_3_does_not_synchronize_in_a_micro_batch(ranks):
+    assert all(ranks(min(2, torch.cuda.device_count()), "cuda").run(micro_batches_that_never_block))
+
+
+def test_the_trainers_give_the_losses_that_they_give_on_a_cpu(tmp_path, monkeypatch):
+    jobs = {"lightning": {"job": "lightning_job", "stage": 3}, "trainer": {"job": "trainer", "stage": 3}}
+    for device in ("cuda", "cpu"):
+        monkeypatch.setenv("DS_ACCELERATOR", device)
+        if device == "cpu":
+            monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+        launch(1, "-m", "tests.runtime.integrations.on_runtime", tmp_path / device, json.dumps(jobs))
+    for name in jobs:
+        on_gpu, on_cpu = (json.loads((tmp_path / on / name / "result.json").read_text()) for on in ("cuda", "cpu"))
+        assert_close(on_gpu, on_cpu, rtol=1e-2, atol=1e-3)
