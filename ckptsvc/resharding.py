@@ -126,9 +126,8 @@ def _require_optimizer_state(catalog: Catalog) -> None:
 def _for_resuming_model(store: Store, source: Source, catalog: Catalog, options: ReshardOptions) -> Catalog:
     """With the names and layouts that the model has in memory."""
     if trainer_of(catalog) or is_saved_model(catalog):
-        had_order = any(group.order for group in catalog.groups)
         catalog = for_transformers(catalog, find_assets(store, source.asset_dirs, options).configs.model)
-        if had_order and options.target == "deepspeed" and not any(group.order for group in catalog.groups):
+        if options.target == "deepspeed" and not any(group.order for group in catalog.groups):
             raise ExportRefused(
                 f"The order of this model's parameters in transformers is not known, and DeepSpeed loads by position. "
                 f"Use {option('to', 'dcp')}, which loads by name.",

@@ -30,13 +30,16 @@ def for_transformers(catalog: Catalog, config: Config | None) -> Catalog:
         return live
 
     def ordered(number: int, group: Group) -> Group:
-        if not (is_changed or group.is_model_order):
+        if group.order and not (is_changed or group.is_model_order):
             return group
         members = (live.parameters[name] for name in order or ())
         names = tuple(parameter.name for parameter in members if parameter.group == number)
         return Group(group.hyperparameters, names, is_model_order=True)
 
-    return replace(live, groups=tuple(ordered(number, group) for number, group in enumerate(live.groups)))
+    places = {name: place for place, name in enumerate(order or ())}
+    parameters = dict(sorted(live.parameters.items(), key=lambda item: places.get(item[0], len(places))))
+    groups = tuple(ordered(number, group) for number, group in enumerate(live.groups))
+    return replace(live, parameters=parameters, groups=groups)
 
 
 def _with_equal_groups_joined(catalog: Catalog) -> Catalog:

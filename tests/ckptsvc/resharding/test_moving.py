@@ -127,8 +127,8 @@ def test_other_trainers_runs_arrive_in_deepspeed_fsdp2_and_the_runtime(train, tm
         ("megatron-tp2-pp2", False),
         ("megatron-moe-ep2", False),
         ("torchtitan0.4-fsdp2", True),
-        ("verl-fsdp2", True),
-        ("hf-trainer-fsdp2-full", False),
+        ("verl-fsdp1", True),
+        ("hf-trainer-plain", False),
     ]:
         case = Case(FIXTURES / "trainers" / name)
         has_own_layout = (case.folder / "hf-truth.safetensors").exists()
@@ -147,7 +147,7 @@ def test_other_trainers_runs_arrive_in_deepspeed_fsdp2_and_the_runtime(train, tm
             "runtime": {"trainer": "runtime", "stage": 3, "load": case.run if "megatron" in name else report.source},
         }.items():
             if (name, way) != (
-                "hf-trainer-fsdp2-full",
+                "hf-trainer-plain",
                 "dcp",
             ):  # that is the Trainer's layout, which another test resumes
                 cases[f"{name}-{way}"], expected[f"{name}-{way}"] = (

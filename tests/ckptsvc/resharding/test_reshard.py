@@ -1,6 +1,7 @@
 """What reshard writes, prints and refuses. test_resuming.py has DeepSpeed load it."""
 
 import json
+import shutil
 import zipfile
 
 import numpy as np
@@ -241,6 +242,34 @@ def test_torch_reads_every_value_of_a_dcp_output(name, world_size, tmp_path, out
     assert found.keys() > case.weights.keys()
     assert_same_tensors(found, {key: case.truth[key] for key in found})
     assert ckptsvc.verify(out).verdict == "intact"
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_an_order_that_is_not_the_models_is_kept_and_named(tmp_path, out):
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.state_dict import get_state_dict
+
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
+    state = get_state_dict(model, torch.optim.AdamW(list(model.parameters())[::-1]))
+    dcp.save(dict(zip(("model", "optimizer"), state, strict=True)), checkpoint_id=tmp_path / "run")
+    assert any(
+        "saved order: group 0 has 1.bias" in w for w in reshard(tmp_path / "run", out, world_size=2, stage=3).warnings
+    )
+    written = loaded(out, "*model_states.pt")
+    assert list(written["param_shapes"][0]) == ["1.bias", "1.weight", "0.bias", "0.weight"]
+    assert torch.equal(written["module"]["1.running_var"], torch.ones(2))
+    ckptsvc.convert(tmp_path / "run", tmp_path / "export", optimizer=True)
+    reshard(tmp_path / "export", tmp_path / "again", world_size=2, stage=2)
+    assert list(loaded(tmp_path / "again", "*model_states.pt")["param_shapes"][0]) == list(
+        dict(model.named_parameters())
+    )
+
+
+def test_one_group_is_refused_where_the_models_order_is_not_known(config, tmp_path, out):
+    run = shutil.copytree(FIXTURES / "trainers/hf-trainer-fsdp2-full/checkpoint", tmp_path / "run")
+    next(run.rglob("config.json")).unlink()
+    with pytest.raises(ckptsvc.ExportRefused, match="Remove `optimizer`"):
+        reshard(run, out, world_size=2, ds_config=config({"zero_optimization": {"stage": 2}, "optimizer": {}}))
 
 
 def test_an_export_whose_tied_copy_was_changed_is_refused(tmp_path, out):

@@ -1,6 +1,7 @@
 """Planning a checkpoint that DeepSpeed resumes, from any catalog.
 
 target            the resuming run's settings
+order             the order of its parameters
 buffers           its flat buffers, and each rank's partition of them
 frozen            the parameters that are not in the optimizer
 passthrough       state that is not in the catalog: the scheduler, the loss scale and the client state
@@ -16,9 +17,7 @@ from collections.abc import Iterator
 
 from ....catalog import Catalog
 from ....planned import PlannedFile, PlannedFiles
-from ....wording import some
 from ...base import CheckpointPlan, ResumeRequest
-from ...param_groups import trained_by_group
 from ...run_files import LATEST
 from ...torchfile.writing import plan_torch_file
 from ...trainer_files import TrainerFiles
@@ -26,6 +25,7 @@ from .buffers import plan_groups
 from .frozen import with_buffers_marked
 from .model_files import ModelFiles
 from .optimizer_files import OptimizerFiles
+from .order import in_resuming_order
 from .passthrough import ZERO_FORMATS, Passthrough
 from .target import plan_target
 from .trainer import for_trainer
@@ -34,12 +34,11 @@ from .trainer import for_trainer
 def plan_checkpoint(catalog: Catalog, request: ResumeRequest) -> CheckpointPlan:
     target = plan_target(catalog, *request.options)
     beside = TrainerFiles(request.store, catalog, request.is_sharded)
-    scheduler = None
+    catalog, scheduler = in_resuming_order(catalog, beside.is_trainers, target.warnings), None
     if beside.is_trainers and catalog.format not in ZERO_FORMATS:
         catalog, scheduler = for_trainer(catalog, target, beside)
     passthrough = Passthrough(catalog, request, scheduler)
     tag, notes, warnings = _tag(catalog, beside), _notes(catalog, passthrough), target.warnings
-    warnings += _order_warnings(catalog)
     if target.stage == 3 and catalog.format not in ZERO_FORMATS:
         catalog = with_buffers_marked(catalog, warnings)
     groups = plan_groups(catalog, target, warnings)
@@ -81,19 +80,6 @@ def _tag(catalog: Catalog, beside: TrainerFiles) -> str:
     if beside.is_one_save and not beside.is_trainers:
         return "pytorch_model"  # where Accelerate's load_state looks
     return f"global_step{catalog.training.step or 0}"
-
-
-def _order_warnings(catalog: Catalog) -> list[str]:
-    members = [[parameter.name for parameter in group] for group in trained_by_group(catalog)]
-    groups = zip(catalog.groups, members, strict=True)
-    is_known = all(len(names) < 2 or (group.order and not group.is_model_order) for group, names in groups)
-    if is_known or (catalog.format in ZERO_FORMATS and not catalog.training.model_parallel):
-        return []
-    listed = "; ".join(f"group {number} has {some(names, 3)}" for number, names in enumerate(members) if names)
-    return [
-        "The checkpoint does not record the order of its optimizer's parameters, and DeepSpeed loads them by position. "
-        f"The output is right only if the script lists each group in the model's order: {listed}."
-    ]
 
 
 def _notes(catalog: Catalog, passthrough: Passthrough) -> list[str]:

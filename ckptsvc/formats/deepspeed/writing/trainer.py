@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from ....catalog import Catalog, Group
+from ....errors import ExportRefused
 from ...param_groups import trained_by_group
 from ...trainer_files import TrainerFiles
 from .target import Target
@@ -27,7 +28,16 @@ def for_trainer(catalog: Catalog, target: Target, beside: TrainerFiles) -> tuple
 
 
 def _in_one_group(catalog: Catalog, number: int) -> Catalog:
+    """In the model's order, which is the catalog's."""
     moved = {p.name: replace(p, group=0) for p in catalog.stored if p.group is not None}
+    places = {name: place for place, name in enumerate(moved)}
+    if any(list(group.order) != sorted(group.order, key=places.__getitem__) for group in catalog.groups):
+        raise ExportRefused(
+            f"{catalog.path} does not give the order of all the model's parameters, which an optimizer that the "
+            "DeepSpeed config names would need. Remove `optimizer` from the config.",
+            "optimizer_unavailable",
+            option="ds_config",
+        )
     parameters = {name: moved.get(parameter.name, parameter) for name, parameter in catalog.parameters.items()}
     return replace(
         catalog, parameters=parameters, groups=(Group(catalog.groups[number].hyperparameters, tuple(moved)),)
