@@ -174,7 +174,10 @@ class OptimizerStates:
             """A unit is padded at its end, to a multiple of the number of shards."""
             return shape is None or 0 <= math.prod(shape) - sum(weights[name].numel for name in unit) < len(self._files)
 
-        alike = (units for units in _wrappings(list(weights)) if len(units) == len(stored))
+        wrappings = list(_wrappings(list(weights)))
+        if len(self._files) == 1:  # one rank saves parameters and buffers alike, and pads nothing
+            wrappings += _wrappings([name for name in weights if name.endswith((".weight", ".bias"))])
+        alike = (units for units in wrappings if len(units) == len(stored))
         return next((units for units in alike if all(map(fits, units, stored))), None)
 
 
