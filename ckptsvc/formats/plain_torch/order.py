@@ -26,8 +26,9 @@ def infer_names(optimizer: TorchOptimizer, live: Catalog, config: Config | None)
     elif live.format == "torch":  # a pickled state dict keeps its order
         orders = [[p.name for p in live.stored if may_be_trained(p.name, p.weight.dtype)]]
     else:
-        model = f"the model type {config.get('model_type')!r}" if config else "a model without a config.json"
-        raise UnknownOrder(f"it was saved by position, and the order of the parameters is not known for {model}")
+        lacking = "without a config.json beside it that is valid JSON and has a model_type"
+        model = f"for the model type {config.get('model_type')!r}" if config else lacking
+        raise UnknownOrder(f"it was saved by position, and the order of the parameters is not known {model}")
     answers, error = [], UnknownOrder("it was saved by position, and no known model has the adapter's modules")
     for order in orders:
         try:

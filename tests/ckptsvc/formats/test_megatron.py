@@ -15,6 +15,7 @@ from tests.support.megatron_writer import Run
 from tests.support.synthetic import rewrite
 
 REAL = sorted(path.name for path in (FIXTURES / "trainers").glob("megatron*"))
+OWN_LAYOUT = "The names and layouts are Megatron's own. For from_pretrained, convert with to='hf'."
 TIED = {"untie_embeddings_and_output_weights": False}
 MESHES = {
     "tp4": {"tp": 4, "qk_layernorm": True},
@@ -33,7 +34,7 @@ def real(tmp_path):
 
 def assert_converts(source, truth, out):
     report = ckptsvc.convert(source, out, optimizer=True, fsync=False)
-    assert (report.step, report.warnings, report.unchecked_bytes) == (3, [], 0)
+    assert (report.step, report.warnings, report.unchecked_bytes) == (3, [OWN_LAYOUT], 0)
     assert_export_is(out, truth)
 
 
@@ -118,7 +119,7 @@ def test_a_step_without_optimizer_state(tmp_path, refusal, out):
     run.write_torch_dist(tmp_path / "run", None).rename(tmp_path / "run" / "release")
     (tmp_path / "run" / "latest_checkpointed_iteration.txt").write_text("release\n")
     assert "holds no optimizer state" in refusal(tmp_path / "run", "--optimizer")
-    assert ckptsvc.convert(tmp_path / "run", out).warnings == []
+    assert ckptsvc.convert(tmp_path / "run", out).warnings == [OWN_LAYOUT]
     assert_same_tensors(load_export(out), stored_weights(run))
 
 
