@@ -1,7 +1,7 @@
 """Completing a checkpoint from its base model, and merging LoRA into it as PEFT's `merge_and_unload` does.
 
 `names` tells a PEFT model's parts apart, `base_model` adds the weights that it lacks, `updates` turns each adapted
-layer into a computed tensor, and `merge` puts the model together.
+layer into a computed tensor, `heads` handles the output layer, and `merge` puts the model together.
 """
 
 from __future__ import annotations

@@ -17,12 +17,9 @@ from ..dequantize import dequantized, is_block_scaled, without_quantization
 from ..embeddings import EMBEDDING, INPUT_EMBEDDING, numbers
 from . import names
 from .base_model import as_frozen, base_weights, require_all_adapted
+from .heads import HEAD, SCORE, TIED, TiedHead, classifier_config
 from .names import ROOT, WRAPPED, Adapter, Parts
 from .updates import Settings, unsupported, updates
-
-_TIED = "tie_word_embeddings"
-_HEAD = "lm_head.weight"
-_WITH_LM_HEAD = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
 def filled(context: Context) -> Context:
@@ -68,18 +65,23 @@ def merged(context: Context) -> Context:
     modules = set(map(names.module_of, adapter.layers))
     warnings: list[str] = []
     unstored = modules - {name.rpartition(".")[0] for name in weights}
-    if context.base is not None:
-        base, warnings = base_weights(context, weights | copies, modules, parts.outer)
+    if (base_model := context.base) is not None:
+        own, score = weights | copies, copies.get(parts.outer + SCORE)
+        if config := classifier_config(context.configs.model, settings, score):
+            context, own = context.with_config(config), {name: p for name, p in own.items() if p is not score}
+        base, warnings = base_weights(context, own, modules, parts.outer)
+        if score and settings.config.get("task_type") == "SEQ_CLS":
+            base.pop(parts.outer + HEAD, None)
         if unstored or not _is_complete(catalog):
-            require_all_adapted(context.base, base.keys() - copies.keys(), modules, settings.targets_everywhere)
+            require_all_adapted(base_model, base.keys() - copies.keys(), modules, settings.targets_everywhere)
             weights = _with_base(weights, base)
-    elif unstored - {parts.outer + _HEAD.removesuffix(".weight")} or _is_adapter_file(parts, weights):
+    elif unstored - {parts.outer + HEAD.removesuffix(".weight")} or _is_adapter_file(parts, weights):
         raise _needs_base(catalog, settings)
     if unstored and settings.changes_the_base:
         method = settings.config["init_lora_weights"]
         raise unsupported(f"The adapter's init_lora_weights, {method!r}, changed the base model's weights")
 
-    head = _TiedHead(weights, modules, copies, context.configs.model or {}, parts.outer)
+    head = TiedHead(weights, modules, copies, context.configs.model or {}, parts.outer)
     changed: dict[str, Parameter] = {}  # by stored name, since tied names change together
     for update in updates(adapter.layers, weights, settings):
         old = weights[update.name]
@@ -91,65 +93,7 @@ def merged(context: Context) -> Context:
     missing = _still_missing(catalog, _plain_missing(catalog), weights, context.configs.model)
     result = replace(catalog, parameters=weights, groups=(), missing=missing, warnings=_warnings(context, warnings))
     context = _with_fitting_config(replace(context, source=result), weights)
-    return context.with_config(_set(context.configs.model, _TIED, False, add=True)) if head.is_untied else context
-
-
-class _TiedHead:
-    """A language model's output layer, where it shares its weight with the input embedding.
-
-    Creating it adds the tie to `weights`, because a saved model has only the config to show it.
-    """
-
-    def __init__(
-        self, weights: dict[str, Parameter], adapted: set[str], copies: Mapping[str, object], config: Config, outer: str
-    ) -> None:
-        self.is_untied = False
-        self._head = head = outer + _HEAD
-        embeddings = [name for name, p in weights.items() if INPUT_EMBEDDING.search(name) and len(p.weight.shape) == 2]
-        self._embedding = embedding = next(iter(embeddings), "")
-        self._was_left_out = head not in weights
-        stated = config.get(_TIED, (config.get("text_config") or {}).get(_TIED))
-        has_head = any(ending in str(config.get("architectures")) for ending in _WITH_LM_HEAD)
-        if not embedding or stated is False:
-            pass
-        elif self._was_left_out:
-            if has_head or head.removesuffix(".weight") in adapted or head in copies:
-                weights[head] = weights[embedding]
-        elif (
-            stated
-            and weights[head].kind != "trainable"
-            and weights[head].weight.shape == weights[embedding].weight.shape
-        ):
-            weights[head] = weights[embedding]
-        self._is_tied = bool(embedding) and weights.get(head) is weights[embedding]
-        self._stored_name = weights[embedding].name if embedding else None
-
-    def warnings(self, changed: Mapping[str, Parameter]) -> list[str]:
-        if not self._is_tied or self._stored_name not in changed:
-            return []
-        return [
-            f"{self._head} is tied to {self._embedding}, so merging the adapter of one changes both, as in PEFT. The "
-            "merged model's outputs differ from those of the model with its adapter."
-        ]
-
-    def with_copies(
-        self, weights: dict[str, Parameter], copies: Mapping[str, Parameter], settings: Settings
-    ) -> dict[str, Parameter]:
-        """A trained copy takes the place of its module, and so ends a tie, unless PEFT tied the copies too."""
-        head, embedding = self._head, self._embedding
-        result = weights | {name: replace(p, name=name, states={}, group=None) for name, p in copies.items()}
-        if self._is_tied and (head in copies or embedding in copies):
-            if settings.config.get("ensure_weight_tying") and embedding in copies:
-                result[head] = result[embedding]
-            else:
-                self.is_untied = True
-        heirs: dict[str, Parameter] = {}  # a name that was tied to a replaced tensor keeps the old values
-        for name, parameter in result.items():
-            if result.get(parameter.name) is not parameter:
-                result[name] = heirs.setdefault(parameter.name, replace(parameter, name=name))
-        if self._was_left_out and self._is_tied and not self.is_untied:
-            del result[head]
-        return result
+    return context.with_config(_set(context.configs.model, TIED, False, add=True)) if head.is_untied else context
 
 
 def _choose(catalog: Catalog, parts: Parts) -> Adapter:
@@ -249,7 +193,7 @@ def _still_missing(
 
     def is_there(name: str) -> bool:
         is_guess = name.endswith(f"{WRAPPED}.weight") and plain[name].removesuffix(".weight") in modules
-        is_tied_head = plain[name].endswith(_HEAD) and (config or {}).get(_TIED) is not False
+        is_tied_head = plain[name].endswith(HEAD) and (config or {}).get(TIED) is not False
         return plain[name] in weights or is_guess or is_tied_head or name.endswith("*")
 
     return {name: reason for name, reason in catalog.missing.items() if not is_there(name)}

@@ -149,6 +149,31 @@ def test_added_tokens_change_the_config_and_keep_the_runs_tokenizer(tmp_path, ou
     assert [json.loads(path.read_text())["from"][:7] for path in out.glob("*token*")] == ["adapter"] * 2
 
 
+@pytest.mark.parametrize("name", ["llama", "tied"])
+def test_a_reward_model_from_a_language_model_loads_as_a_classifier(name, tmp_path, out):
+    seeded(name).save_pretrained(tmp_path / "base")
+    model = hf.AutoModelForSequenceClassification.from_pretrained(tmp_path / "base", num_labels=1)
+    (model := tuned(model, task_type="SEQ_CLS", **LINEAR)).save_pretrained(tmp_path / "adapter")
+    assert ckptsvc.convert(tmp_path / "adapter", out, merge_lora=True, base=tmp_path / "base", to="hf").warnings == []
+    merged = hf.AutoModelForSequenceClassification.from_pretrained(out)
+    torch.testing.assert_close(merged(TOKENS[:1]).logits, model(TOKENS[:1]).logits)
+
+
+@pytest.mark.parametrize("prefix", ["_orig_mod.", "module.", "pretrained_model."])
+def test_a_wrapped_qlora_run_takes_the_unquantized_base(prefix, saved, tmp_path, out):
+    model, state = saved(), {}
+    for name, value in model.state_dict().items():
+        state[prefix + name] = value
+        if name.endswith(("proj.weight", "base_layer.weight")):  # as bitsandbytes stores 4 bits
+            state[prefix + name] = torch.zeros(value.numel() // 2, 1, dtype=torch.uint8)
+            state[f"{prefix}{name}.absmax"] = torch.ones(2)
+    torch.save(state, run := tmp_path / "adapter" / "whole.pt")
+    with pytest.raises(ckptsvc.ExportRefused, match="unquantized weights as `base`"):
+        ckptsvc.convert(run, out, merge_lora=True)
+    ckptsvc.convert(run, out, merge_lora=True, base=tmp_path / "base", to="hf")
+    assert_loads_as(out, model.merge_and_unload())
+
+
 def test_an_adapter_from_transformers_4_has_a_layer_for_each_expert(tmp_path, out):
     seeded("mixtral").save_pretrained(tmp_path / "base")
     expected, name = load_export(tmp_path / "base"), "model.layers.1.block_sparse_moe.experts.2.w1"
