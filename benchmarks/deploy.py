@@ -26,7 +26,7 @@ EXPERTS_502M = {
     "num_key_value_heads": 8,
     "vocab_size": 32000,
 }
-TINY = {"hidden_size": 48, "num_hidden_layers": 2, "intermediate_size": 20, "moe_intermediate_size": 20}
+TINY = {"hidden_size": 192, "num_hidden_layers": 2, "intermediate_size": 32, "moe_intermediate_size": 32}
 FEW_STEPS, MANY_STEPS = 2, 8
 MAKE_ADAPTER = """
 import sys, peft, transformers
