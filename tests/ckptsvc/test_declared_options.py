@@ -144,6 +144,13 @@ def test_each_front_end_spells_an_option_its_own_way(cli, client, out):
         assert raised.value.option == "rename"
 
 
+def test_an_option_that_the_schema_refuses_is_named_too(client):
+    for call in (client.files, client.submit):
+        with pytest.raises(ckptsvc.UsageError) as raised:
+            call(client.checkpoints()[0]["id"], last="three")
+        assert raised.value.option == "last"
+
+
 def test_the_file_and_rank_of_an_error_reach_every_front_end(copy_of, cli, out):
     case = copy_of("z1-fp32")
     shard = case.shard(1)

@@ -10,6 +10,7 @@ from starlette.exceptions import HTTPException
 
 from ... import errors
 from ...descriptions import error_fields
+from ...wording import inert
 from ..problems import QueueFull, is_for_hub, problem
 from .routing import allowed_methods
 
@@ -42,7 +43,11 @@ def install(app: FastAPI) -> None:
 
     @app.exception_handler(RequestValidationError)
     async def on_invalid_request(request: Request, error: RequestValidationError) -> Response:
-        return await on_our_error(request, errors.UsageError("; ".join(map(_validation_message, error.errors()[:10]))))
+        found = error.errors()[:10]
+        option = next((part for part in reversed(found[0]["loc"][1:]) if isinstance(part, str)), None)
+        return await on_our_error(
+            request, errors.UsageError("; ".join(map(_validation_message, found)), option=option and inert(option))
+        )
 
     @app.exception_handler(HTTPException)
     async def on_http_error(request: Request, error: HTTPException) -> Response:
