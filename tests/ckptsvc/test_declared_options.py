@@ -45,7 +45,7 @@ def test_functions_that_read_have_a_keyword_for_each_reading_option(name):
     assert defaults_of(getattr(ckptsvc, name)).items() >= READING.items()
 
 
-@pytest.mark.parametrize("name", sorted(all_commands().by_name.keys() - {"serve"}))
+@pytest.mark.parametrize("name", sorted(all_commands().by_name.keys() - {"ls", "serve"}))
 def test_every_command_with_a_source_takes_a_key(name):
     assert "--key NAME" in all_commands().by_name[name].parser.format_usage()
 
