@@ -1,10 +1,11 @@
 """docs/reference/cli.md is generated from the parsers and the option declarations. `make docs` writes it."""
 
+from collections import Counter
 from pathlib import Path
 
 from ckptsvc.cli.app import all_commands
 from ckptsvc.options import OPTIONS, QUERY_OPTIONS
-from ckptsvc.wording import front_end, option
+from ckptsvc.wording import front_end
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference" / "cli.md"
 INTRODUCTION = """\
@@ -14,19 +15,13 @@ INTRODUCTION = """\
 
 Exit status: 0 on success, 1 for a problem with the checkpoint or the output, 2 for wrong usage. Errors and warnings go
 to stderr, and `CKPTSVC_DEBUG=1` adds the traceback. With `--json`, an error also prints
-`{"error": {"code", "message", "file", "rank", "option"}}`.
+`error`, with `code`, `message`, `file`, `rank` and `option`.
 
 ## Export options
 
-`convert` and `batch` take all of these. The name is the keyword of `ckptsvc.convert` and `Client.submit`, and the field
-in a job's `options`. Where "Download" says yes, it is also a query parameter of `/v1/checkpoints/{id}/files` and a
-keyword of `Client.files` and `Client.download`.
+With underscores, each is also a Python keyword and a field of a job's `options`; `--shard-dir` is `shard_dirs`. All but
+{} are query parameters of downloads too.
 """
-
-
-def table(head, rows):
-    lines = (f"| {' | '.join(cell.replace('|', chr(92) + '|') for cell in row)} |" for row in [head, *rows])
-    return "\n".join([next(lines), "|---" * len(head) + "|", *lines]) + "\n"
 
 
 def usage(action):
@@ -34,22 +29,27 @@ def usage(action):
     return f"`{' '.join([*action.option_strings, *([] if action.nargs == 0 else [value])])}`"
 
 
+def listed(actions):
+    return "".join(f"- {usage(action)}: {action.help}\n" for action in actions)
+
+
 @front_end("cli")
 def reference():
     commands = all_commands().by_name
-    flags = {action.dest: action for action in commands["convert"].parser._actions}
-    rows = [[usage(flags[name]), f"`{name}`", "yes" * (name in QUERY_OPTIONS), flags[name].help] for name in OPTIONS]
-    parts = [INTRODUCTION, table(["Flag", "Name", "Download", "Effect"], rows)]
+    arguments = {name: [a for a in c.parser._actions if a.dest != "help"] for name, c in commands.items()}
+    exporting = [action for action in arguments["convert"] if action.dest in OPTIONS]
+    counts = Counter(listed([action]) for actions in arguments.values() for action in actions)
+    common = {listed([a]): a for actions in arguments.values() for a in actions if counts[listed([a])] > 1}
+    others = [action for line, action in common.items() if line not in listed(exporting)]
+    not_in_queries = ", ".join(f"`{name}`" for name in OPTIONS if name not in QUERY_OPTIONS)
+    parts = [INTRODUCTION.format(not_in_queries), listed(exporting), "## Other shared arguments\n", listed(others)]
     for name, command in commands.items():
-        actions = [action for action in command.parser._actions if action.dest != "help"]
-        shared = [a for a in actions if a.dest in OPTIONS and a.help == flags[a.dest].help]
         parts += [f"## {name}\n", f"{command.parser.description}\n", f"```\nckptsvc {name} {command.example}\n```\n"]
-        parts.append(table(["Argument", "Meaning"], [[usage(a), a.help] for a in actions if a not in shared]))
-        if len(shared) == len(OPTIONS):
-            parts.append("It also takes all [export options](#export-options).\n")
-        elif shared:
-            listed = ", ".join(f"`{option(action.dest)}`" for action in shared)
-            parts.append(f"It also takes the [export options](#export-options) {listed}.\n")
+        shared = [action for action in arguments[name] if listed([action]) in common]
+        exports = {*OPTIONS} <= {action.dest for action in shared}
+        names = [f"`{(a.option_strings or [a.metavar])[0]}`" for a in shared if not (exports and a.dest in OPTIONS)]
+        own = listed(action for action in arguments[name] if action not in shared)
+        parts.append(f"{own}- {', '.join(names + ['all export options'] * exports)}\n" if names else own)
     return "\n".join(parts)
 
 

@@ -6,12 +6,14 @@ import shutil
 
 import pytest
 
+import ckptsvc
 from ckptsvc.cli.app import all_commands
 from tests.support.cases import Case
 from tests.support.processes import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 NEEDS_MORE_THAN_A_RUN = re.compile(r"ckptsvc serve|://|--watch")
+COMMAND = re.compile(r"(?:^|\) )(ckptsvc [^|#]*)")
 
 
 def blocks(page, language):
@@ -20,7 +22,7 @@ def blocks(page, language):
 
 def commands(page):
     lines = (line for block in blocks(page, "sh") for line in block.replace("\\\n", "").splitlines())
-    return [found[1] for line in lines if (found := re.search(r"(?:^|\) )(ckptsvc [^|#]*)", line))]
+    return [(found[1], int("exits with 1" in line)) for line in lines if (found := COMMAND.search(line))]
 
 
 @pytest.fixture
@@ -31,23 +33,25 @@ def beside_a_run(tmp_path, monkeypatch):
     for step in (100, 200, 300):
         shutil.copytree(case.step, run / f"global_step{step}")
     (run / "latest").write_text("global_step300")
+    shutil.copytree(Case.named("hf-trainer-lora-z3").run, tmp_path / "runs" / "lora")
+    ckptsvc.convert(case.run, tmp_path / "models" / "base", to="hf")
     monkeypatch.chdir(tmp_path)
 
 
 @pytest.mark.usefixtures("beside_a_run")
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
 def test_commands(page, cli):
-    for line in commands(page):
+    for line, status in commands(page):
         words = shlex.split(line)[1:]
         if NEEDS_MORE_THAN_A_RUN.search(line):
             assert all_commands().parse(words)
         else:
             outcome = cli(*words)
-            assert outcome.status == 0, f"{line}\n{outcome.stderr}"
+            assert outcome.status == status, f"{line}\n{outcome.stderr}"
 
 
 @pytest.mark.usefixtures("beside_a_run")
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md", "docs/reference/python.md"])
 def test_python(page):
     names = {}
     for block in blocks(ROOT / page, "python"):
@@ -71,5 +75,7 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
 
 
-def test_the_readme_lists_every_page():
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name}" not in PAGES[0].read_text()] == []
+def test_the_index_lists_every_page():
+    index = ROOT / "docs" / "README.md"
+    pages = (page.relative_to(index.parent) for page in index.parent.rglob("*.md") if page != index)
+    assert [page for page in pages if f"({page}" not in index.read_text()] == []

@@ -1,1 +1,1 @@
-"""The HTTP service. docs/http.md describes its routes."""
+"""The HTTP service. docs/reference/http.md describes its routes."""
