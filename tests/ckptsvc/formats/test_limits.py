@@ -1,4 +1,4 @@
-"""Input past each limit of docs/reference/formats.md is refused by name, by a process with little memory and CPU time."""
+"""Input past each documented limit is refused by name, by a process with little memory and CPU time."""
 
 import json
 import pickle
