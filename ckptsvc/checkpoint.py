@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from . import descriptions
 from .catalog import WEIGHT
 from .errors import UsageError
 from .formats import ReadOptions, Source, open_source
@@ -21,6 +20,7 @@ if TYPE_CHECKING:
     import torch
     from numpy.typing import NDArray
 
+    from . import descriptions
     from .pytorch.loading import IncompatibleKeys
 
 
@@ -99,14 +99,20 @@ class Checkpoint:
 
     def summary(self) -> descriptions.Summary:
         """The format, the run's settings, sizes, groups, missing weights and warnings."""
+        from . import descriptions
+
         return descriptions.summarize(self._source)
 
     def parameters(self) -> list[descriptions.ParameterRow]:
         """The name, shape, dtype and states of each tensor."""
+        from . import descriptions
+
         return [descriptions.parameter_row(self._catalog, name) for name in self]
 
     def describe(self, name: str) -> descriptions.ParameterDetail:
         """One parameter, with the fragment map of its weight and of each state."""
+        from . import descriptions
+
         return descriptions.parameter_detail(self._catalog, name)
 
     def read(self, name: str, state: str = WEIGHT, *, rows: Rows | None = None) -> NDArray[Any]:

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any, Literal
 
 from .catalog import Catalog, Kind, Tensor
-from .errors import CkptsvcError
 from .formats import Source, format_of
 from .offload import offload_device
 from .storage import relative_to_step
@@ -87,17 +86,6 @@ class ParameterDetail(ParameterRow):
     step: int | None
     hyperparameters: dict[str, Any]
     fragments: dict[str, list[FragmentRow]]
-
-
-def fields_of(value: Any) -> dict[str, Any]:
-    """A `default` for json.dumps. Unlike `asdict` it copies nothing, which matters with 100,000 rows."""
-    return {each.name: getattr(value, each.name) for each in fields(value)}
-
-
-def error_fields(error: CkptsvcError) -> dict[str, Any]:
-    """What programs may use of an error, as `--json`, problem+json and job records give it."""
-    file = error.file and error.file.encode(errors="replace").decode()  # a path may not be valid Unicode
-    return {"code": error.code, "file": file, "rank": error.rank, "option": error.option}
 
 
 def summarize(source: Source) -> Summary:

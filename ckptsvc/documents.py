@@ -7,9 +7,11 @@ import json
 import math
 import sys
 from collections.abc import Callable
+from dataclasses import fields
 from typing import Any
 
 from . import limits
+from .errors import CkptsvcError
 from .storage import File, damaged
 
 _MOST_PLAIN_VALUES = 100_000
@@ -93,3 +95,14 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
             if result[key] is not value and result[key] != value:
                 raise ValueError(f"the key {key!r} has two values")
     return result
+
+
+def fields_of(value: Any) -> dict[str, Any]:
+    """A `default` for json.dumps. Unlike `asdict` it copies nothing, which matters with 100,000 rows."""
+    return {each.name: getattr(value, each.name) for each in fields(value)}
+
+
+def error_fields(error: CkptsvcError) -> dict[str, Any]:
+    """What programs may use of an error, as `--json`, problem+json and job records give it."""
+    file = error.file and error.file.encode(errors="replace").decode()  # a path may not be valid Unicode
+    return {"code": error.code, "file": file, "rank": error.rank, "option": error.option}

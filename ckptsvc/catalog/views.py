@@ -53,6 +53,11 @@ def select(tensor: Tensor, dim: int, index: int) -> Tensor:
 def unbind(tensor: Tensor, dim: int = 0) -> list[Tensor]:
     dim = _dim(dim, len(tensor.shape))
     source, first, strides = _strided_form(tensor)
+    if dim == 0 and tensor.numel and tensor.shape[0] > 1 and source is tensor:  # fast, for thousands of experts
+        if isinstance(tensor.layout, Subrange):
+            source, first = tensor.layout.source, tensor.layout.start
+        shape, starts = tensor.shape[1:], range(first, first + tensor.numel, strides[0])
+        return [Tensor(shape, tensor.dtype, Subrange(shape, source, start)) for start in starts]
     shape, step, rest = _with(tensor.shape, dim), strides[dim], _with(strides, dim)
     return [_as_strided(source, first + index * step, shape, rest) for index in range(tensor.shape[dim])]
 

@@ -1,14 +1,22 @@
 """The entry point: run a command, and turn its errors into a message and an exit status."""
 
+import gc
 import os
 import signal
 import sys
-import traceback
+from importlib import import_module
 
 from ..errors import CkptsvcError, UsageError
 from ..wording import front_end
-from . import batch, diff, export, inspect, ls, reshard, serve, stats, terminal, verify
+from . import terminal
 from .arguments import Commands
+
+# The module of each command, in the order of the help text.
+_MODULES = {
+    **{name: name for name in ("inspect", "ls", "verify", "stats", "diff")},
+    **dict.fromkeys(("convert", "average", "get"), "export"),
+    **{name: name for name in ("batch", "reshard", "serve")},
+}
 
 
 def main() -> None:
@@ -16,15 +24,17 @@ def main() -> None:
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, lambda number, _: sys.exit(128 + number))
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's own threads would only compete with the writer's
+    gc.set_threshold(20_000)  # imports and catalogs make many objects that stay, so frequent collections find nothing
     if sys.stdout is None:  # closed by the shell
         sys.stdout = open(os.devnull, "w")  # noqa: SIM115
     sys.exit(run(sys.argv[1:]))
 
 
-def all_commands() -> Commands:
+def all_commands(wanted: str = "") -> Commands:
+    """If `wanted` is a command's name, only its module is imported."""
     commands = Commands()
-    for module in (inspect, ls, verify, stats, diff, export, batch, reshard, serve):
-        module.register(commands)
+    for module in [_MODULES[wanted]] if wanted in _MODULES else dict.fromkeys(_MODULES.values()):
+        import_module(f".{module}", __package__).register(commands)
     return commands
 
 
@@ -32,7 +42,7 @@ def all_commands() -> Commands:
 def run(words: list[str]) -> int:
     failure_status = 1
     try:
-        command, args = all_commands().parse(words)
+        command, args = all_commands(*words[:1]).parse(words)
         failure_status = command.failure_status
         command.run(args)
         sys.stdout.flush()
@@ -44,7 +54,7 @@ def run(words: list[str]) -> int:
         return 128 + signal.SIGPIPE
     except Exception as error:
         if os.environ.get("CKPTSVC_DEBUG") or not isinstance(error, CkptsvcError | OSError | MemoryError):
-            traceback.print_exc()
+            sys.excepthook(*sys.exc_info())
         terminal.print_error(_as_ckptsvc_error(error), as_json="--json" in words)
         return 2 if isinstance(error, UsageError) else failure_status
     return 0

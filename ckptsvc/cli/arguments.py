@@ -3,7 +3,6 @@
 This uses argparse because typer imports pydantic, which would make a 2 GB conversion take about 50% longer.
 """
 
-import difflib
 from argparse import ArgumentError, ArgumentParser, HelpFormatter, Namespace
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -45,6 +44,8 @@ class _Parser(ArgumentParser):
 
 
 def _suggestion(word: str, known: Iterable[str]) -> str:
+    import difflib
+
     close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.7)
     return f" Did you mean {close[0]}?" if close else ""
 
@@ -60,7 +61,7 @@ class Commands:
     def __init__(self) -> None:
         self._parser = _Parser(
             prog="ckptsvc",
-            description="Inspect sharded ZeRO checkpoints and reassemble them into safetensors.",
+            description="Inspect sharded checkpoints, and convert them to serve a model or to resume a run.",
             epilog="`ckptsvc COMMAND --help` gives a command's options. "
             "Exit status: 0 success, 1 a problem with the checkpoint or the output, 2 wrong usage.",
         )

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import zip_longest
 from typing import Any
 
-from ..descriptions import error_fields, fields_of
+from ..documents import error_fields, fields_of
 from ..errors import CkptsvcError
 from ..wording import inert
 

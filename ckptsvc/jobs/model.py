@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from ..descriptions import error_fields
+from ..documents import error_fields
 from ..errors import CkptsvcError
 from ..options import ExportOptions
 

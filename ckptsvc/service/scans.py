@@ -18,7 +18,7 @@ from ..analysis.ranking import ranked
 from ..analysis.selection import Selection
 from ..analysis.series import Series
 from ..analysis.stats import Stats, TensorStats, measure, report
-from ..descriptions import fields_of
+from ..documents import fields_of
 from ..errors import CkptsvcError
 from ..formats import Source
 from ..storage import Store

@@ -10,7 +10,7 @@ from pathlib import Path
 from safetensors import safe_open
 
 import ckptsvc
-from ckptsvc.descriptions import fields_of
+from ckptsvc.documents import fields_of
 from ckptsvc.formats import open_source, read_extras
 from ckptsvc.storage import Store
 

@@ -9,7 +9,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from ... import errors
-from ...descriptions import error_fields
+from ...documents import error_fields
 from ...wording import inert
 from ..problems import QueueFull, is_for_hub, problem
 from .routing import allowed_methods

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Query, Request, Response
 
 from ... import descriptions
+from ...documents import error_fields
 from ...errors import AccessDenied, CkptsvcError, NotFound, Unsupported, UsageError
 from ...export.plan import plan_parameter
 from ...options import parse_rows
@@ -114,7 +115,7 @@ def _describe(entry: Entry, found: descriptions.Summary | CkptsvcError) -> dict[
     about = {"id": entry.id, "name": entry.name, "path": entry.step.path.encode(errors="replace").decode()}
     if not isinstance(found, CkptsvcError):
         return asdict(found) | about | {"health": "ok"}
-    error = Fault(detail=str(found), **descriptions.error_fields(found))
+    error = Fault(detail=str(found), **error_fields(found))
     return about | {"health": _health(found), "problem": error, "step": next(iter(entry.step.named_numbers), None)}
 
 

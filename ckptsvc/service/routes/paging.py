@@ -12,7 +12,7 @@ from typing import Annotated, Any, TypeVar, get_type_hints
 from fastapi import Depends, Query
 from pydantic import BaseModel, create_model
 
-from ...descriptions import fields_of
+from ...documents import fields_of
 from ...errors import UsageError
 
 T = TypeVar("T")

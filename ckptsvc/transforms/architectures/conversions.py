@@ -66,6 +66,9 @@ def chunk(tensor: Tensor, count: int, dim: int = 0) -> list[Tensor]:
 
 def _forward(step: Step, tensors: list[Tensor], parts: int, config: Config) -> list[Tensor]:
     match step:
+        case ["experts", 1] if all(len(fused.shape) > 1 and fused.shape[1] % parts == 0 for fused in tensors):
+            as_lists = (views.reshape(fused, (-1, fused.shape[1] // parts, *fused.shape[2:])) for fused in tensors)
+            return [piece for fused in as_lists for piece in views.unbind(fused)]
         case ["experts", dim]:
             pieces = (piece for fused in tensors for one in views.unbind(fused) for piece in chunk(one, parts, dim - 1))
             return list(pieces)

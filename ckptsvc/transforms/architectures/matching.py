@@ -49,7 +49,7 @@ def best_match(names: Collection[str], config: Config, is_saved_model: bool) -> 
 def _readings(names: list[str], prefixes: list[str], config: Config, is_saved: bool) -> Iterator[tuple[_Fit, Match]]:
     named = config.get("architectures")
     named = [str(name).removeprefix("FSDP") for name in named] if isinstance(named, list) else []
-    for table in architectures_of(config.get("model_type")):
+    for table in sorted(architectures_of(config.get("model_type")), key=lambda table: table.name not in named):
         for prefix in prefixes:
             own = [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
             architecture = _with_sub_models(table, own, config, is_saved)
@@ -64,7 +64,9 @@ def _readings(names: list[str], prefixes: list[str], config: Config, is_saved: b
             absent = sum(1 for _ in absent_tensors(templates, architecture, {}))
             fit = _Fit(unknown, table.name not in named, len(prefix), absent)
             yield fit, Match(architecture, prefix, saved if prefers_saved else None)
-            if not unknown:  # a longer prefix cannot fit better
+            if not unknown and table.name in named:  # nothing can fit better
+                return
+            if not unknown:  # nor can a longer prefix
                 break
 
 

@@ -7,11 +7,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 _NUMBER = re.compile(r"(?<![^.])[0-9]{1,9}(?![^.])")
 
 
+@lru_cache(maxsize=4096)
 def template_of(name: str) -> str:
     return _NUMBER.sub("#", name)
 
@@ -49,10 +51,11 @@ class Renames:
 
     def __init__(self, rules: Sequence[Rename] = ()) -> None:
         self.rules = tuple(rules)
-        ordered = sorted(rules, key=lambda rule: len(rule.old.split(".")) * bool(rule.old))[::-1]
-        self._patterns = [
-            (re.compile(pattern_of(rule.old) + (r"(?:\.|$)" if rule.old else "")), rule) for rule in ordered
-        ]
+
+    @cached_property
+    def _patterns(self) -> list[tuple[re.Pattern[str], Rename]]:
+        ordered = sorted(self.rules, key=lambda rule: len(rule.old.split(".")) * bool(rule.old))[::-1]
+        return [(re.compile(pattern_of(rule.old) + (r"(?:\.|$)" if rule.old else "")), rule) for rule in ordered]
 
     def __call__(self, name: str) -> str:
         return next(self.results(name))

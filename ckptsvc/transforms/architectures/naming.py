@@ -122,7 +122,8 @@ def with_tied_names(catalog: Catalog, architecture: Architecture, config: Config
 
 def _saved_names(conversion: Conversion, numbers: tuple[int, ...], count: int) -> list[str]:
     indices = range(count // len(conversion.saved) if conversion.is_saved_as_lists else 1)
-    return [filled(template, (*numbers, index)) for index in indices for template in conversion.saved]
+    templates = [filled(template, numbers) for template in conversion.saved]
+    return [template.replace("#", str(index)) for index in indices for template in templates]
 
 
 def _require_all(catalog: Catalog, present: str, names: Iterable[str]) -> list[str]:

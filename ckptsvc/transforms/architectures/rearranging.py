@@ -26,6 +26,8 @@ class Rearrangement(NamedTuple):
 def rearranged(catalog: Catalog, renames: Mapping[str, str], changes: Iterable[Rearrangement] = ()) -> Catalog:
     """Names that are in neither `renames` nor `changes` are dropped. The order of the rest is kept."""
     change_of = {source: change for change in changes for source in change.sources}
+    if len(renames) == len(catalog.parameters) and all(old == new for old, new in renames.items()):
+        return catalog
     entries: list[tuple[str, str, Parameter]] = []  # the old name, the new name and the parameter
     results: dict[str, list[Parameter]] = {}  # by old stored name
     problem = catalog.optimizer_problem

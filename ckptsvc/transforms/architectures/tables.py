@@ -11,7 +11,7 @@ import json
 import os
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 from ..base import Config, setting
@@ -170,8 +170,14 @@ def parse(table: Mapping[str, Any]) -> tuple[Architecture, ...]:
     def resolved(value: Any) -> Any:
         return table["shared"][value] if type(value) is int else value
 
+    @cache
+    def shared_node(index: int, group: int) -> Node:
+        return node(table["shared"][index], group)
+
     def node(value: Any, group: int = 0) -> Node:
-        if isinstance(value := resolved(value), str):
+        if type(value) is int:
+            return shared_node(value, group)
+        if isinstance(value, str):
             return Node(flags=value, group=group)
         keys = ((*key.partition("?")[::2], child) for key, child in value.items())
         return Node({part: node(child, int(number or 0)) for part, number, child in keys}, group=group)
