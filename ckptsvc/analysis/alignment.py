@@ -10,7 +10,7 @@ from dataclasses import replace
 from ..catalog import Catalog, Parameter
 from ..catalog.wrappers import without_adapter_name, without_ddp
 from ..errors import ExportRefused
-from ..transforms.architectures import to_live
+from ..transforms.architectures.translation import to_live
 from ..transforms.base import Config, with_names
 
 _PEFT_MODEL = re.compile(r"(?<![^.])base_model\.model\.")

@@ -1,5 +1,15 @@
 """The `ckptsvc` command."""
 
-from .app import main
+import atexit
+import gc
 
 __all__ = ["main"]
+
+
+def main() -> None:
+    # Imports and catalogs make many objects that stay until the exit, so collecting often, or then, frees nothing.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
+    from .app import main as run_command_line
+
+    run_command_line()

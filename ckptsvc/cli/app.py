@@ -1,6 +1,5 @@
 """The entry point: run a command, and turn its errors into a message and an exit status."""
 
-import gc
 import os
 import signal
 import sys
@@ -24,7 +23,6 @@ def main() -> None:
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, lambda number, _: sys.exit(128 + number))
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's own threads would only compete with the writer's
-    gc.set_threshold(20_000)  # imports and catalogs make many objects that stay, so frequent collections find nothing
     if sys.stdout is None:  # closed by the shell
         sys.stdout = open(os.devnull, "w")  # noqa: SIM115
     sys.exit(run(sys.argv[1:]))

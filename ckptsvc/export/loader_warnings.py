@@ -13,7 +13,7 @@ from ..catalog import Catalog
 from ..catalog.wrappers import unwrapped
 from ..formats.safetensors.conventions import DIFFUSERS_MODEL
 from ..transforms import Context
-from ..transforms.architectures import name_saved_otherwise, trainer_of
+from ..transforms.architectures import may_save_other_names, trainer_of
 from ..transforms.base import Config, is_diffusers
 from ..transforms.embeddings import embedding_shapes, numbers, other_vocabulary
 from ..wording import option
@@ -113,7 +113,7 @@ def _live_names(exported: Catalog, config: Config) -> Iterator[str]:
             "expert layers. from_pretrained and other loaders of the original model expect other names."
         )
         return
-    if example := name_saved_otherwise(exported, config):
+    if example := _name_saved_otherwise(exported, config):
         yield (
             f"Names such as {example} are the ones that transformers 5 uses in memory. Its from_pretrained loads the "
             f"export, but other loaders (vLLM, llama.cpp, transformers 4) expect the saved names. Convert with {_hf()} "
@@ -126,6 +126,14 @@ def _live_names(exported: Catalog, config: Config) -> Iterator[str]:
             f"Names such as {example} are the ones that transformers 5 uses in memory. Most such models are saved with "
             f"one tensor for each expert. Convert with {_hf()} and the model's config.json to get the saved names."
         )
+
+
+def _name_saved_otherwise(exported: Catalog, config: Config) -> str | None:
+    if not may_save_other_names(config.get("model_type")):
+        return None
+    from ..transforms.architectures.translation import name_saved_otherwise
+
+    return name_saved_otherwise(exported, config)
 
 
 def _hf() -> str:

@@ -9,7 +9,6 @@ from ..options import ExportOptions
 from ..reading import TensorReader
 from ..storage import Store
 from ..transforms import Configs
-from ..transforms.architectures import names_tied_by
 
 _BLOCK = 1 << 20  # elements
 
@@ -18,6 +17,8 @@ def with_proven_ties(store: Store, catalog: Catalog, options: ExportOptions, con
     """Marks as tied the pairs that the config ties and that are equal in every element."""
     if options.to != "hf" or configs.model is None:
         return catalog
+    from ..transforms.architectures.translation import names_tied_by
+
     parameters = dict(catalog.parameters)
     with store.reader() as reader:
         for names in names_tied_by(configs.model, catalog.parameters):

@@ -13,7 +13,7 @@ from ..catalog.wrappers import NameIndex, absent_bases
 from ..errors import ExportRefused, ModelMismatch, Unsupported
 from ..reading import TensorReader
 from ..reading.samples import samples_equal
-from ..transforms.architectures import to_live
+from ..transforms.architectures.translation import to_live
 from ..wording import some
 
 

@@ -9,12 +9,9 @@ from dataclasses import replace
 
 from ..catalog import Catalog
 from .adapter import adapter
-from .average import average
 from .base import Configs, Context
 from .cast import cast, keep_fp32
-from .dequantize import dequantize
 from .hf import hf
-from .lora import fill_and_merge
 from .rename import rename
 from .select import select
 
@@ -30,6 +27,9 @@ def combine(steps: Sequence[Context], base: Context | None) -> Context:
 
     Each step is merged before the steps are averaged, because a product of means is not the mean of the products.
     """
+    from .average import average
+    from .dequantize import dequantize
+    from .lora import fill_and_merge
 
     def with_dtypes(context: Context) -> Context:
         return replace(context, source=cast(context.source, context))

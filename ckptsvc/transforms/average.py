@@ -25,7 +25,7 @@ def average(contexts: Sequence[Context]) -> Context:
         _require_unquantized(context)
     catalogs, weights = [context.source for context in contexts], newest.options.weights_of(len(contexts))
     if any(catalog.parameters.keys() != newest.source.parameters.keys() for catalog in catalogs):
-        from .architectures import to_live  # some may have the names that save_pretrained writes
+        from .architectures.translation import to_live  # some may have the names that save_pretrained writes
 
         config = next((context.configs.model for context in reversed(contexts) if context.configs.model), None)
         catalogs = [to_live(context.source, context.configs.model or config) for context in contexts]

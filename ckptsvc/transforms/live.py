@@ -5,7 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ..catalog import Catalog, Group
-from .architectures import is_saved_model, parameter_order, to_live, trainer_of
+from .architectures import is_saved_model, trainer_of
+from .architectures.order import parameter_order
+from .architectures.translation import to_live
 from .base import Config
 
 # What torch's optimizers read. Megatron also splits its groups by bookkeeping, such as `is_expert_parallel`.

@@ -13,7 +13,7 @@ from .observe import observe_type
 from .tabulate import tabulate
 from .tiny import classes_by_model_type
 
-TABLE = Path(architectures.__file__).with_name("transformers.jsonl")
+TABLE = Path(architectures.TABLES)
 
 
 def table_of(model_type, class_names):

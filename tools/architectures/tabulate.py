@@ -7,8 +7,9 @@ from collections import Counter
 
 import transformers
 
-from ckptsvc.transforms.architectures import in_registration_order, tables
+from ckptsvc.transforms.architectures import tables
 from ckptsvc.transforms.architectures.names import numbers_of, template_of
+from ckptsvc.transforms.architectures.order import in_registration_order
 
 from .observe import source_of
 from .renames import shortest_rules

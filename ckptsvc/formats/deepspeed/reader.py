@@ -20,7 +20,6 @@ from .files.step_files import StepFiles
 from .renames import use_state_dict_names
 from .state_dict import StateDict, resolve_names
 from .zero.model_part import ModelPart
-from .zero.stage0 import read_unpartitioned, read_unpartitioned_experts
 
 
 def read_catalog(store: Store, listings: Sequence[Listing], options: ReadOptions) -> Catalog:
@@ -134,6 +133,8 @@ class _CatalogReader:
         elif part.is_partitioned:
             contents = part.place_partitions()
         else:
+            from .zero.stage0 import read_unpartitioned, read_unpartitioned_experts
+
             part.require_unpartitioned()
             if not part.experts:
                 return read_unpartitioned(part.model, [part.model.source], self._files.tensors)
@@ -145,6 +146,7 @@ class _CatalogReader:
     def _place_pipeline(self, stages: list[ModelPart], layers: dict[int, str]) -> ShardContents:
         from .parallel import pipeline
         from .zero import slice_mappings
+        from .zero.stage0 import read_unpartitioned
 
         files, models, folder = self._files, [part.model for part in stages], self._names.folder
         if self._lacks_masters:

@@ -12,7 +12,8 @@ from ...catalog.wrappers import NameIndex
 from ...documents import parse_object
 from ...errors import CkptsvcError
 from ...storage import File, Store
-from ...transforms.architectures import to_live, to_saved, trainer_of
+from ...transforms.architectures import trainer_of
+from ...transforms.architectures.translation import to_live, to_saved
 from ...transforms.base import Config
 from ...wording import some
 from ..dcp.metadata import Entry

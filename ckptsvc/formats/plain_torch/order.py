@@ -6,7 +6,7 @@ import re
 
 from ...catalog import Catalog
 from ...catalog.boxes import Shape
-from ...transforms.architectures import parameter_order, possible_orders
+from ...transforms.architectures.order import parameter_order, possible_orders
 from ...transforms.base import Config
 from ..torchfile.positions import UnknownOrder, may_be_trained
 from .tree import TorchOptimizer

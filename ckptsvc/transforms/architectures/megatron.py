@@ -36,10 +36,6 @@ _DEFAULTS_WITH_EXPERTS = {"moe_router_score_function": "softmax", "moe_router_to
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
-def recognises(catalog: Catalog) -> bool:
-    return any(name.endswith(".self_attention.linear_qkv.weight") for name in catalog.parameters)
-
-
 def to_hugging_face(catalog: Catalog, configs: Configs) -> Catalog:
     """In saved names, with a config that is derived from the run's settings."""
     settings = catalog.training.model_settings

@@ -6,18 +6,12 @@ from dataclasses import replace
 
 from ...catalog import Catalog, Parameter, views
 from ..base import Configs
+from . import NANOGPT_SETTINGS
 from .trainer_layouts import Rule, by_rules
 
-_SETTINGS = {"n_layer": "n_layer", "n_head": "n_head", "n_embd": "n_embd", "block_size": "n_positions"}
 _EMBEDDING = "transformer.wte.weight"
 _LINEAR = [f"transformer.h.#.{name}" for name in ("attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj")]
 _NORMS = ["transformer.h.#.ln_1", "transformer.h.#.ln_2", "transformer.ln_f"]
-
-
-def recognises(catalog: Catalog) -> bool:
-    """The names are GPT-2's, so only the stored `model_args` tell them apart."""
-    has_settings = _SETTINGS.keys() <= catalog.training.model_settings.keys()
-    return has_settings and any(name.endswith(_EMBEDDING) for name in catalog.parameters)
 
 
 def to_hugging_face(catalog: Catalog, configs: Configs) -> Catalog:
@@ -34,7 +28,7 @@ def to_hugging_face(catalog: Catalog, configs: Configs) -> Catalog:
         "architectures": ["GPT2LMHeadModel"],
         "model_type": "gpt2",
         "activation_function": "gelu",
-        **{key: settings[name] for name, key in _SETTINGS.items()},
+        **{key: settings[name] for name, key in NANOGPT_SETTINGS.items()},
         **dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), settings.get("dropout", 0.0)),
         "vocab_size": (catalog.parameters[_EMBEDDING].weight.shape or (0,))[0],
         "tie_word_embeddings": True,

@@ -11,12 +11,13 @@ from ...catalog.wrappers import unwrapped, without_ddp
 from ...errors import ExportRefused, NotFound
 from ...wording import option, some
 from ..base import Config, Context, is_diffusers, with_setting, with_warnings
-from . import from_trainer_layout, is_saved_model
+from . import is_saved_model
 from .checks import absent_tensors, unknown_tensors, unobserved_module, wrong_sizes
 from .matching import Match, best_match
 from .naming import in_live_names, in_saved_names, spellings, with_tied_names
 from .rearranging import rearranged
 from .tables import FP32_UNDER, NOT_SAVED, TIED, Architecture, architectures_of
+from .translation import from_trainer_layout
 
 KEPT_BY_THE_ARCHITECTURE = "transformers keeps them in fp32 for this architecture"
 _GENERATION_SETTING = re.compile(

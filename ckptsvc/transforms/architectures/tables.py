@@ -8,17 +8,16 @@ writes.
 from __future__ import annotations
 
 import json
-import os
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 from ..base import Config, setting
+from . import TABLES, table_of
 from .conversions import Conversion
 from .names import Rename, Renames, joined, template_of
 
-_TABLES = os.path.join(os.path.dirname(__file__), "transformers.jsonl")
 # The flags of a tensor.
 BUFFER = "b"
 NOT_SAVED = "n"
@@ -150,7 +149,7 @@ def architectures_of(model_type: object) -> tuple[Architecture, ...]:
 def architectures_with(parts: Collection[str]) -> Iterator[Architecture]:
     """The classes of every model type whose table mentions all these parts of names."""
     wanted = [f'"{part}'.encode(errors="replace") for part in parts]
-    with open(_TABLES, "rb") as lines:
+    with open(TABLES, "rb") as lines:
         for line in lines:
             if line.startswith(b'{"model_type":') and all(part in line for part in wanted):
                 yield from parse(json.loads(line))
@@ -158,10 +157,7 @@ def architectures_with(parts: Collection[str]) -> Iterator[Architecture]:
 
 @lru_cache(maxsize=32)
 def _load(model_type: str) -> tuple[Architecture, ...]:
-    start = f'{{"model_type":{json.dumps(model_type)},'.encode()
-    with open(_TABLES, "rb") as lines:
-        table = next((json.loads(line) for line in lines if line.startswith(start)), None)
-    return parse(table) if table else ()
+    return parse(json.loads(line)) if (line := table_of(model_type)) else ()
 
 
 def parse(table: Mapping[str, Any]) -> tuple[Architecture, ...]:

@@ -14,10 +14,6 @@ from .trainer_layouts import Attention, Rule, by_rules, in_layer
 TIED_NAMES = (("tok_embeddings.weight", "output.weight"), ("tok_embeddings.weight", "lm_head.weight"))
 
 
-def recognises(catalog: Catalog) -> bool:
-    return {"tok_embeddings.weight", "layers.0.attention.wo.weight"} <= catalog.parameters.keys()
-
-
 def to_hugging_face(catalog: Catalog, configs: Configs) -> Catalog:
     config = configs.model or {}
     if config.get("model_type") != "llama":

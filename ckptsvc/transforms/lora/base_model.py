@@ -10,7 +10,7 @@ from dataclasses import replace
 from ...catalog import Catalog, Parameter
 from ...errors import ExportRefused
 from ...wording import option, some
-from ..architectures import to_live
+from ..architectures.translation import to_live
 from ..base import Config, Context, with_names
 from ..dequantize import dequantized
 from ..embeddings import EMBEDDING, numbers

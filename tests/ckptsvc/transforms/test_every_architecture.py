@@ -14,8 +14,9 @@ from safetensors.torch import load_file
 import ckptsvc
 from ckptsvc.formats import open_source
 from ckptsvc.storage import Store
-from ckptsvc.transforms.architectures import parameter_order, to_live
+from ckptsvc.transforms.architectures.order import parameter_order
 from ckptsvc.transforms.architectures.tables import architectures_of
+from ckptsvc.transforms.architectures.translation import to_live
 from tests.support.cases import load_export
 from tools.architectures import tiny
 

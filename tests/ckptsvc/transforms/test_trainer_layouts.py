@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 import ckptsvc
 from ckptsvc.formats import open_source
 from ckptsvc.storage import Store
-from ckptsvc.transforms.architectures import to_live
+from ckptsvc.transforms.architectures.translation import to_live
 from tests.support.cases import FIXTURES, assert_same_tensors, load_export, write_json
 
 TRAINERS = FIXTURES / "trainers"
