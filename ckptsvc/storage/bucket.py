@@ -6,21 +6,22 @@ import contextlib
 import functools
 import hashlib
 import os
-import re
 import time
 from collections.abc import Iterator
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from ..errors import AccessDenied, CkptsvcError, NotFound, OutputError, UsageError
+from ..errors import CkptsvcError, NotFound, OutputError, UsageError
 from ..wording import option
 from . import urls
 from .files import File, Listing, changed, damaged
 
 try:
     import obstore
-    from obstore import exceptions
-    from obstore.store import from_url
+
+    from .bucket_connection import REQUEST_SECONDS, VARIABLES, Connection
+    from .bucket_errors import OddKey as _OddKey
+    from .bucket_errors import explaining
 except ImportError:
     raise UsageError("Buckets need obstore, the extra `cloud`. Run `pip install obstore`.", "extra_missing") from None
 
@@ -28,25 +29,17 @@ if TYPE_CHECKING:
     from obstore import ObjectMeta
     from obstore.store import ObjectStore
 
-_SETTINGS = ("AWS_", "GOOGLE_", "AZURE_", "AZURITE_", "CKPTSVC_BUCKET_RETRIES")
-_RETRIES = 8
-_BACKOFF = {"init_backoff": timedelta(milliseconds=100), "max_backoff": timedelta(seconds=5), "base": 2}
 _PART_BYTES = 8 << 20
 _MOST_PARTS = 10_000
 _PARTS_AT_ONCE = 4
 _LARGEST_OBJECT = 5 << 40  # Google's bound, and that of many S3 servers
 _LARGEST_COPY = 5000 << 20  # in one request: S3 takes 5 GiB, and Azure this much under a customer's key
-_REQUEST_SECONDS = 600
 _SILENCE_SECONDS = 60
 _COPY_POLL_SECONDS = 0.5
 
 
-class _OddKey(AccessDenied):
-    """obstore lists no folder with a key like `logs//a`. That is one unreadable folder, and no fault of the network."""
-
-
 def bucket_of(url: str) -> Bucket:
-    settings = frozenset((name, os.environ[name]) for name in os.environ if name.startswith(_SETTINGS))
+    settings = frozenset((name, os.environ[name]) for name in os.environ if name.startswith(VARIABLES))
     return _connected(urls.split(url)[0], settings)
 
 
@@ -59,23 +52,13 @@ def _connected(url: str, settings: frozenset[tuple[str, str]]) -> Bucket:
 class Bucket:
     def __init__(self, url: str, settings: dict[str, str]) -> None:
         self._url = url
-        retries = settings.get("CKPTSVC_BUCKET_RETRIES", str(_RETRIES))
-        if not retries.isdecimal():
-            raise UsageError(f"CKPTSVC_BUCKET_RETRIES takes a whole number, not {retries!r}.")
-        plain_endpoint = any("http://" in value for value in settings.values())  # whoever names one means to use it
-        self._options = {"timeout": timedelta(seconds=_REQUEST_SECONDS), "allow_http": plain_endpoint}
-        self._retrying = {"max_retries": int(retries), "backoff": _BACKOFF, "retry_timeout": timedelta(minutes=3)}
-        self._client = self._connect(read_timeout=timedelta(seconds=_SILENCE_SECONDS))
+        self._connection = Connection(url, settings)
+        self._client = self._connection.client(read_timeout=timedelta(seconds=_SILENCE_SECONDS))
 
     @functools.cached_property
     def _writer(self) -> ObjectStore:
         """Without a read timeout, which would also run while a part goes up or the bucket copies."""
-        return self._connect()
-
-    def _connect(self, **options: timedelta) -> ObjectStore:
-        config: dict[str, Any] = {"client_options": self._options | options, "retry_config": self._retrying}
-        with self._explaining(self._url):
-            return from_url(self._url, **config)
+        return self._connection.client()
 
     def exists(self, path: str) -> bool:
         return self._head(path) is not None or self.is_folder(path)
@@ -159,7 +142,11 @@ class Bucket:
                     self._writer.put(_key(path), b"".join(blocks), use_multipart=False)
                 else:
                     part = max(_PART_BYTES, size // (_MOST_PARTS - 1))
-                    self._writer.put(_key(path), watched(), chunk_size=part, max_concurrency=_PARTS_AT_ONCE)
+                    try:
+                        self._writer.put(_key(path), watched(), chunk_size=part, max_concurrency=_PARTS_AT_ONCE)
+                    except Exception as error:
+                        self._connection.abort_upload(error)
+                        raise
         except BaseException as error:
             raise (failures[0] if failures else error) from None
 
@@ -181,7 +168,7 @@ class Bucket:
 
         Azure may go on in the background, with an empty blob meanwhile, and S3 may tell of a fault in a 200's body.
         """
-        deadline = time.monotonic() + _REQUEST_SECONDS
+        deadline = time.monotonic() + REQUEST_SECONDS
         while (meta := self._head(target)) and meta["size"] == 0 < file.size and time.monotonic() < deadline:
             time.sleep(_COPY_POLL_SECONDS)
         copy = _file(target, meta) if meta else None
@@ -201,31 +188,8 @@ class Bucket:
         files = [_file(f"{self._url}/{meta['path']}", meta) for meta in result["objects"] if meta["path"] != key]
         return [file for file in files if not file.name.startswith("._")], folders
 
-    @contextlib.contextmanager
-    def _explaining(self, where: File | str, *, missing_is_fault: bool = False) -> Iterator[None]:
-        try:
-            yield
-        except (exceptions.BaseError, FileNotFoundError, ValueError) as error:
-            message = str(error).partition("\n\nDebug source")[0]
-            cause = re.sub(r"(https?://[^\s?]*)\?\S*", r"\1", message)  # a query may hold a signature
-            cause = " ".join(cause.split())[:400]
-            if isinstance(error, FileNotFoundError) and not missing_is_fault:
-                raise
-            if isinstance(error, FileNotFoundError) or re.search("NoSuchBucket|ContainerNotFound", cause):
-                raise NotFound(f"There is no bucket {self._url}. Check its name.", "bucket_not_found") from None
-            if "object with invalid path" in cause:
-                raise _OddKey(
-                    f"{where} cannot be listed ({cause}). Rename or remove the keys there that have an empty, `.` or "
-                    "`..` part, or a control character."
-                ) from None
-            denials = (exceptions.PermissionDeniedError, exceptions.UnauthenticatedError)
-            if isinstance(error, denials) or re.search("status code: 40[13]", cause):
-                raise AccessDenied(f"{where}: the bucket refused ({cause}). Check the credentials.") from None
-            raise CkptsvcError(
-                f"{where}: the request failed ({cause}). Check the endpoint, the region, the credentials and the "
-                "network, then try again.",
-                "bucket_error",
-            ) from None
+    def _explaining(self, where: object, *, missing_is_fault: bool = False) -> contextlib.AbstractContextManager[None]:
+        return explaining(self._url, where, missing_is_fault=missing_is_fault)
 
 
 def _key(path: str) -> str:

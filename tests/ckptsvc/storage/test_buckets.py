@@ -7,13 +7,14 @@ import subprocess
 import threading
 import time
 from collections import Counter
+from datetime import timedelta
 from functools import partial
 from types import SimpleNamespace
 
 import pytest
 
 import ckptsvc
-from ckptsvc.storage import Store, bucket
+from ckptsvc.storage import Store, bucket, bucket_connection
 from ckptsvc.storage.transaction import JOURNAL
 from tests.support.buckets import s3_server
 from tests.support.cases import Case, assert_export_is, assert_same_tensors, load_export, tree
@@ -192,6 +193,21 @@ def test_requests_are_retried(s3, out):
     assert s3.tree(url + "-export") == tree(out)
 
 
+def test_an_outage_is_waited_out_for_the_configured_time_however_many_requests_fail(s3, monkeypatch):
+    monkeypatch.setitem(bucket_connection._BACKOFF, "max_backoff", timedelta(milliseconds=2))
+    monkeypatch.setitem(bucket_connection._BACKOFF, "init_backoff", timedelta(milliseconds=1))
+    url, turns = s3.upload(PLAIN.run, s3.new_bucket()), itertools.count()
+    s3.intercept = lambda *_: 503 if next(turns) < 40 else None
+    assert "head.weight" in ckptsvc.open(url)
+    s3.intercept = lambda *_: 503
+    monkeypatch.setenv("CKPTSVC_BUCKET_RETRY_SECONDS", "0.2")
+    with pytest.raises(ckptsvc.CkptsvcError, match="503"):
+        ckptsvc.open(url)
+    monkeypatch.setenv("CKPTSVC_BUCKET_RETRY_SECONDS", "2m")
+    with pytest.raises(ckptsvc.UsageError, match="number of seconds"):
+        ckptsvc.open(url)
+
+
 def test_a_slow_upload_is_not_taken_for_a_silent_server(s3, monkeypatch):
     monkeypatch.setattr(bucket, "_SILENCE_SECONDS", 0.05)
     slow = bucket.Bucket(url := s3.new_bucket(), s3.env | {"CKPTSVC_BUCKET_RETRIES": "0"})
@@ -269,6 +285,7 @@ def test_a_failed_upload_leaves_the_bucket_as_it_was(over_an_export, s3, large):
     with pytest.raises(ckptsvc.AccessDenied):
         ckptsvc.convert(large[0], url, overwrite=True, assets_from=LLAMA.run)
     assert s3.tree(url) == before
+    assert s3.api.list_multipart_uploads(Bucket=url.split("/")[2]).get("Uploads", []) == []
 
 
 def test_a_corrupt_source_never_completes_an_upload(s3, tmp_path):
