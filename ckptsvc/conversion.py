@@ -71,6 +71,7 @@ def convert(
 
     The keywords are the options of `ckptsvc convert`. `progress` is called with the bytes done and the total bytes. It
     may be called from any thread, but never concurrently. If it raises, the conversion stops and leaves no output.
+    A large conversion that was interrupted resumes when it is called again.
     """
     options = ExportOptions.of(locals())
     return _convert([source], output, tag, step, options, overwrite, WriteOptions(fsync, dry_run, scheduler, progress))
@@ -147,6 +148,7 @@ def export(store: Store, inputs: Inputs, to: Destination, how: WriteOptions) -> 
     catalog = with_proven_ties(store, source.catalog, options, assets.configs)
     plan = plan_export(catalog, options, assets, os.path.basename(to.path) if to.one_file else None)
     is_subset = options.include or options.exclude or options.adapter
+    how = replace(how, input_version=lambda: (catalog.path, catalog.key, inputs.output_decided_by(store)))
     report = _run(store, source, plan, to, UnreadBytes.READ_IF_CHEAP if is_subset else UnreadBytes.READ, how)
     lacks_config = not to.one_file and not options.adapter and assets.configs.model is None and not plan.catalog.config
     report.notes[:0] = reports.input_notes(inputs)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from .catalog import Catalog, Json
@@ -94,6 +94,7 @@ def write_resharded(
         request = ResumeRequest(store, reader, extras_of, resuming, is_renamed, format_of(saved).sharded)
         plan = format_named(options.target).plan(catalog, request)
         to.refuse_source(source)
+        how = replace(how, input_version=lambda: (saved.path, saved.version, saved.key, options, config))
         written = write(store, saved, plan.files, to, UnreadBytes.READ, how)
     warnings = [*catalog.warnings, *plan.warnings, *_precision_warnings(catalog)]
     if written.overflows:

@@ -91,6 +91,12 @@ class DaskExecutor:
         self._finished: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
     def write(self, files: Iterable[PlannedFile], transaction: Transaction) -> None:
+        if transaction.needs_writes_in_order and not urls.is_url(transaction.folder):
+            raise OutputError(
+                f"{transaction.folder} is on a mount that allows only sequential writes, so workers cannot share a "
+                f"file there. Write to the bucket by its URL, or leave out {option('scheduler')}.",
+                option="scheduler",
+            )
         source = self._share((self._store.for_another_machine(), self._catalog.checksums))
         for file in files:
             wanted_tasks = _TASKS_PER_THREAD * max(1, sum(self._client.nthreads().values()))

@@ -128,13 +128,15 @@ class EmptyFolder:
             return []
         journal, old = Journal.read(self.folder), interrupted_files(self.folder)
         last = planned.names[-1]
-        if journal is None or last not in journal.new or last in old:
+        begun = list(journal.new) if journal and last in journal.new and last not in old else []
+        if not begun:
             old = []
         if self.is_jobs_own:
             names = list(reversed(planned.names))
             sizes = store.sizes([os.path.join(self.folder, name) for name in names])
             old = [name for name, size in zip(names, sizes, strict=True) if size is not None]
         allowed = {JOURNAL, *(name.partition("/")[0] for name in old)}
+        allowed |= {name.partition("/")[0] for name in begun if "/" in name}  # made before its first file is moved
         try:
             listing = store.listing(self.folder)
             empty = all(name in allowed or name.startswith(STAGING_PREFIX) for name in listing.files + listing.folders)

@@ -52,6 +52,12 @@ class Inputs:
         settings = options.merge_lora, options.dequantize, options.weights, options.exclude, len(self.steps)
         return hashlib.sha256(ascii((inputs, settings)).encode()).hexdigest()
 
+    def output_decided_by(self, store: Store) -> tuple[object, ...]:
+        """All that an export's bytes depend on, apart from ckptsvc itself."""
+        options, (source, assets) = self.options, self.newest
+        rules = options.tp_rules and store.file(options.tp_rules)
+        return source.catalog.version + self.version, sorted(assets.files.items()), rules, options.given
+
     def combined(self) -> Input:
         """As one source whose catalog has the files and the checksums of all. It reads nothing."""
         source, assets = self.newest

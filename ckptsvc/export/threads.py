@@ -11,7 +11,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from ..planned import CrcRecords, PlannedFile
 from ..progress import Progress
 from ..reading import BLOCK_BYTES, ChecksumVerifier, TensorReader
-from ..storage import Reader, Store, urls, writing
+from ..storage import Reader, Store, writing
 from ..storage.output_files import OutputFile, open_output
 from ..storage.transaction import Transaction
 
@@ -29,6 +29,7 @@ class WriteState:
         self.verifier = verifier
         self.total = total
         self.overflows: Counter[str] = Counter()
+        self.on_file_finished: Callable[[str], None] = lambda name: None  # before any read for the next is counted
         self._progress = progress
         self._done = 0
         self._lock = threading.Lock()
@@ -68,11 +69,12 @@ class ThreadExecutor:
     def write(self, files: Iterable[PlannedFile], transaction: Transaction) -> None:
         for file in files:
             location = transaction.add(file.name, file.size)
-            if urls.is_url(location):
+            if transaction.needs_writes_in_order:
                 self.upload(file, location)
             else:
                 with open_output(location, file.size, durable=self._durable) as output:
                     write_records(file.crc_records, self.write_range(file, range(file.size), output), output)
+            self._state.on_file_finished(file.name)
             del file  # free its plan before the next one is made
 
     def write_range(self, file: PlannedFile, wanted: range, output: OutputFile) -> dict[int, int]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ from ..progress import Progress
 from ..reading import ChecksumVerifier, UnreadBytes
 from ..storage import Store, urls, writing
 from .destination import Destination, EmptyFolder
+from .resuming import RecordingVerifier, Resumption, resume_key
 from .threads import ThreadExecutor, WriteState
 
 
@@ -31,6 +32,7 @@ class WriteOptions:
     progress: Progress | None = None
     before_commit: Callable[[], object] = lambda: None
     may_be_retry: bool = False  # an earlier attempt at the same output may still be running or cleaning up
+    input_version: Callable[[], object] | None = None  # of all that decides the output; with it, a large write resumes
 
 
 class Written(NamedTuple):
@@ -48,20 +50,27 @@ def write(
     unread: UnreadBytes,
     options: WriteOptions,
 ) -> Written:
+    key = resume_key(planned, options.input_version, options.fsync)
+    must_stage = options.scheduler is not None or options.may_be_retry
+    goes_on_unstaged = key is not None and not must_stage and writing.can_resume_unstaged(to.folder, key)
+    if goes_on_unstaged and isinstance(to, Destination):
+        to = replace(to, overwrite=True)
     if not options.dry_run:
-        writing.clean_up(to.folder)
+        writing.clean_up(to.folder, key)
     old_files = to.old_files(planned)
-    writing.require_space(to.folder, planned.size)
+    writing.require_space(to.folder, planned.size, key)
     if options.dry_run:
         return Written({}, Counter(), 0, 0)
-    state = WriteState(ChecksumVerifier(catalog.checksums), planned.size, options.progress)
+    state = WriteState(
+        (RecordingVerifier if key else ChecksumVerifier)(catalog.checksums), planned.size, options.progress
+    )
 
     def finish_verifying() -> None:
         with store.reader() as reader:
             state.verifier.finish(reader, unread)
 
     # Uploading straight to the final names saves a copy, but needs one writer that goes in order and replaces nothing.
-    staged = options.scheduler is not None or options.may_be_retry or bool(old_files) or _holds_any(to.folder, planned)
+    staged = not goes_on_unstaged and (must_stage or bool(old_files) or _holds_any(to.folder, planned))
     with contextlib.ExitStack() as stack:
         if options.scheduler is None:
             before_completing = {planned.last_with_tensors: finish_verifying}
@@ -71,8 +80,13 @@ def write(
 
             client = stack.enter_context(connect(options.scheduler))
             execute = DaskExecutor(client, store, catalog, state, options.fsync).write
-        transaction = stack.enter_context(writing.begin(to.folder, planned.names, durable=options.fsync, staged=staged))
-        execute(planned.files, transaction)
+        transaction = stack.enter_context(
+            writing.begin(to.folder, planned.names, durable=options.fsync, staged=staged, resume_key=key)
+        )
+        files = planned.files
+        if isinstance(state.verifier, RecordingVerifier):
+            files = Resumption(transaction, state, state.verifier).remaining(files)
+        execute(files, transaction)
         finish_verifying()
         state.finish()
         options.before_commit()

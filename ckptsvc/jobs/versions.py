@@ -26,10 +26,7 @@ def open_exactly(store: Store, path: str, options: ExportOptions) -> Source:
 
 
 def input_version(store: Store, inputs: Inputs) -> str:
-    options, (source, assets) = inputs.options, inputs.newest
-    rules = options.tp_rules and store.file(options.tp_rules)
-    version = source.catalog.version + inputs.version
-    return _digest((EXPORT_VERSION, version, sorted(assets.files.items()), rules, options.given))
+    return _digest((EXPORT_VERSION, *inputs.output_decided_by(store)))
 
 
 def output_version(store: Store, folder: str, names: Iterable[str]) -> str:

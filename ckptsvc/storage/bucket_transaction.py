@@ -11,11 +11,13 @@ import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import NamedTuple
 
 from ..errors import CkptsvcError, OutputError
-from . import staging
+from . import finished_files, staging
 from .bucket import bucket_of
 from .files import File
+from .finished_files import RECORDS_PREFIX, FinishedFile, records_name
 from .store import Store
 from .transaction import JOURNAL, STAGING_PREFIX, FindOldFiles, Journal, Transaction, signals_deferred
 
@@ -23,29 +25,60 @@ _COPIES_AT_ONCE = 8
 _LARGEST_COMPARED = 32 << 20
 
 
+class Interrupted(NamedTuple):
+    """What an earlier transaction with the same resume key has left."""
+
+    staging: str
+    staged: bool
+    files: list[FinishedFile]
+    records: list[File]
+
+
+def find_interrupted(folder: str, resume_key: str) -> Interrupted | None:
+    bucket = bucket_of(folder)
+    folders = bucket.listing(folder).folders if bucket.is_folder(folder) else ()
+    for name in (name for name in folders if name.startswith(STAGING_PREFIX)):
+        records = bucket.files_below(f"{folder}/{name}/{records_name(folder, resume_key)}")
+        files, journal = finished_files.read(records), Journal.read(folder)
+        staged = journal is None or journal.staging != name
+        # With a journal, staged files belong to an unfinished commit, and may be the only complete copy.
+        if not staged and any(bucket.exists(f"{folder}/{name}/{file.name}") for file in files[:1]):
+            continue
+        if finished_files.are_intact(files, f"{folder}/{name}" if staged else folder):
+            return Interrupted(name, staged, files, records)
+    return None
+
+
 class BucketTransaction(Transaction):
-    def __init__(self, folder: str, names: Sequence[str], *, staged: bool) -> None:
-        super().__init__(folder, names)
+    def __init__(self, folder: str, names: Sequence[str], *, staged: bool, resume_key: str | None = None) -> None:
+        super().__init__(folder, names, resume_key)
         self._bucket = bucket_of(folder)
         self._staged = staged
         self._staging = staging.new_name(_process_namespace())
         self._delete_on_exit: list[str] = []
+        self._is_resumed = False
 
     def __enter__(self) -> BucketTransaction:
+        earlier = find_interrupted(self.folder, self._resume_key) if self._resume_key else None
+        if earlier and (earlier.staged or not self._staged):
+            self._take_over(earlier)
         self._delete_abandoned()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._has_finished_files and finished_files.is_interruption(error):
+            finished_files.tell_of_kept(self._url(self._staging) if self._staged else self.folder)
+            return
         with signals_deferred(), contextlib.suppress(CkptsvcError):  # the bucket may be unreachable
-            for url in reversed(self._delete_on_exit):
+            for url in reversed(dict.fromkeys(self._delete_on_exit)):
                 self._bucket.remove(url)
 
     def add(self, name: str, size: int) -> str:
-        url = self._url(f"{self._staging}/{name}" if self._staged else name)
+        url = self._location(name)
         if not self._staged:
-            if self._bucket.exists(url):
+            if not self._is_resumed and self._bucket.exists(url):
                 raise OutputError(f"Another program has just written {url}. Choose another path.", "output_exists")
-            if not self.sizes and len(self.names) > 1:
+            if not self._is_resumed and not self.sizes and len(self.names) > 1:
                 self._delete_on_exit.append(self._url(JOURNAL))
                 self._put(JOURNAL, Journal(self._staging, [], dict.fromkeys(self.names, 0)).encode())
             if name == self.names[-1]:  # uploading it publishes the output
@@ -58,10 +91,12 @@ class BucketTransaction(Transaction):
         self._check_staged(self.names)
         if not self._staged:
             with signals_deferred():
-                self._delete_on_exit = [url for url in self._delete_on_exit if url == self._url(JOURNAL)]
+                published, self._has_finished_files = set(self._locations.values()), False
+                self._delete_on_exit = [url for url in self._delete_on_exit if url not in published]
             return
         old = find_old_files()
         with signals_deferred():
+            self._has_finished_files = False
             staged, self._delete_on_exit = self._delete_on_exit, []  # from now on, they may be the only complete copy
             try:
                 self._publish(old)
@@ -71,6 +106,22 @@ class BucketTransaction(Transaction):
             self._delete_on_exit = staged
         with contextlib.suppress(CkptsvcError):
             self._delete_abandoned()
+
+    def _record(self, file: FinishedFile) -> None:
+        name = f"{self._staging}/{records_name(self.folder, self._resume_key or '')}/{file.record_name}"
+        self._delete_on_exit.append(self._url(name))
+        self._put(name, file.encode())
+
+    def _take_over(self, earlier: Interrupted) -> None:
+        self._staging, self._staged = earlier.staging, earlier.staged
+        self._is_resumed = self._has_finished_files = True
+        self.finished_earlier = {file.name: file for file in earlier.files}
+        self._locations = {file.name: self._location(file.name) for file in earlier.files}
+        self._delete_on_exit = [] if self._staged else [self._url(JOURNAL)]
+        self._delete_on_exit += [*(record.path for record in earlier.records), *map(self._location, self.names)]
+
+    def _location(self, name: str) -> str:
+        return self._url(f"{self._staging}/{name}" if self._staged else name)
 
     def _publish(self, old: Sequence[str]) -> None:
         """Copy first and delete afterwards, without ever letting a loader see a mix of old and new files.
@@ -136,7 +187,8 @@ class BucketTransaction(Transaction):
             files = self._bucket.files_below(self._url(name))
             last_write_ns = partial(max, (file.modified_ns for file in files), default=0)
             needed = journal is not None and journal.staging == name
-            if not needed and staging.is_abandoned(name, _process_namespace(), last_write_ns):
+            is_superseded = any(f"/{name}/{RECORDS_PREFIX}" in file.path for file in files)
+            if not needed and (is_superseded or staging.is_abandoned(name, _process_namespace(), last_write_ns)):
                 for file in files:
                     self._bucket.remove(file.path)
 

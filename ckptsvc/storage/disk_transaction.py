@@ -10,14 +10,18 @@ import contextlib
 import errno
 import os
 import shutil
+import time
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
 
-from ..errors import OutputError
+from ..errors import CkptsvcError, OutputError
 from ..wording import byte_size, some
-from . import staging
+from . import finished_files, mounts, staging
+from .finished_files import RECORDS_PREFIX, FinishedFile, records_name
 from .output_files import sync
+from .store import Store
 from .transaction import (
     JOURNAL,
     FindOldFiles,
@@ -31,8 +35,10 @@ from .transaction import (
 class DiskTransaction(Transaction):
     """With `durable`, the writers sync their files, and the commit syncs the folders."""
 
-    def __init__(self, folder: str, names: Sequence[str], *, durable: bool = True) -> None:
-        super().__init__(os.path.realpath(folder), names)
+    def __init__(
+        self, folder: str, names: Sequence[str], *, durable: bool = True, resume_key: str | None = None
+    ) -> None:
+        super().__init__(os.path.realpath(folder), names, resume_key)
         self._durable = durable
         # Staging in the nearest existing folder means that a failure leaves no empty parent folders behind.
         self._parent = _nearest_existing(self.folder)
@@ -41,12 +47,15 @@ class DiskTransaction(Transaction):
 
     def __enter__(self) -> DiskTransaction:
         try:
-            clean_up(self.folder)
+            clean_up(self.folder, self._resume_key)
             self._staging = os.path.join(self._parent, staging.new_name(os.stat(self._parent).st_dev))
             self._new = os.path.join(self._staging, "new")
             self._cleanup.callback(self._remove_staging)
             os.makedirs(self._new)
             self._cleanup.enter_context(staging.locked(self._staging))
+            self._records = os.path.join(self._staging, records_name(self.folder, self._resume_key or ""))
+            if self._resume_key:
+                self._take_over_finished_files()
         except BaseException as error:
             self.__exit__(None, error, None)
             raise
@@ -54,7 +63,11 @@ class DiskTransaction(Transaction):
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         with signals_deferred():
+            is_resumable = self._has_finished_files and finished_files.is_interruption(error)
+            self._keep_staging |= is_resumable
             self._cleanup.close()
+            if is_resumable:
+                self._leave_finished_files()
         if isinstance(error, OSError):
             full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
             hint = "Free some space or write to another disk." if full else "Choose a folder that you can write to."
@@ -62,7 +75,13 @@ class DiskTransaction(Transaction):
                 f"Cannot write to {self.folder}: {error.strerror}. {hint}", "no_space" if full else None
             ) from None
 
+    @cached_property
+    def needs_writes_in_order(self) -> bool:
+        return mounts.needs_writes_in_order(self._staging, self.folder)
+
     def add(self, name: str, size: int) -> str:
+        if self.finished_earlier.pop(name, None):
+            os.unlink(self.path(name))
         self.add_existing(name, size, self.path(name))
         if "/" in name:
             os.makedirs(os.path.dirname(self.path(name)), exist_ok=True)
@@ -82,6 +101,9 @@ class DiskTransaction(Transaction):
         self._check_staged(self.names)
         self._sync_parents(self._locations.values())
         with signals_deferred():
+            if self._has_finished_files:  # so that a commit that is killed is undone like any other
+                self._has_finished_files = False
+                shutil.rmtree(self._records)
             if not self._rename_folder():
                 if not os.path.isdir(self.folder):
                     os.makedirs(self.folder, exist_ok=True)
@@ -90,9 +112,40 @@ class DiskTransaction(Transaction):
             self._sync_parents(os.path.join(self.folder, name) for name in self.names)
             self._sync_parents(takewhile(lambda path: path != self._parent, staging.with_ancestors(self.folder)))
 
+    def _record(self, file: FinishedFile) -> None:
+        os.makedirs(self._records, exist_ok=True)
+        Path(self._records, file.record_name).write_bytes(file.encode())
+
+    def _take_over_finished_files(self) -> None:
+        for path in staging.on_disk_above(self.folder):
+            records = Path(path, os.path.basename(self._records))
+            with contextlib.suppress(OSError, CkptsvcError):
+                if path == self._staging or os.lstat(path).st_uid != os.lstat(self._staging).st_uid:
+                    continue
+                found = finished_files.read(Store().file(str(record)) for record in records.iterdir())
+                with staging.lock_if_abandoned(path) as abandoned:
+                    if not self.finished_earlier and finished_files.are_intact(found, os.path.join(path, "new")):
+                        self._take_over(found, os.path.join(path, "new"), abandoned)
+                    if abandoned:
+                        shutil.rmtree(path)
+
+    def _take_over(self, files: list[FinishedFile], folder: str, abandoned: bool) -> None:
+        """A writer on another machine may be alive, so its files are only linked."""
+        for file in (file for file in files if file.name in self.names):
+            os.makedirs(os.path.dirname(self.path(file.name)), exist_ok=True)
+            (os.rename if abandoned else os.link)(os.path.join(folder, file.name), self.path(file.name))
+            self.finished_earlier[file.name], self._locations[file.name] = file, self.path(file.name)
+            self.mark_finished(file.name, file.note)
+
+    def _leave_finished_files(self) -> None:
+        with contextlib.suppress(OSError):
+            os.rename(self._staging, self._staging + staging.STOPPED_SUFFIX)
+            self._staging += staging.STOPPED_SUFFIX
+        finished_files.tell_of_kept(self._staging)
+
     def _rename_folder(self) -> bool:
-        """Publish a new folder in one step, if that is possible."""
-        if os.path.lexists(self.folder) or not _can_rename_folders(self._parent):
+        """Publish a new folder in one step. Not on FUSE: rclone, for one, loses the files that it has not uploaded."""
+        if os.path.lexists(self.folder) or mounts.may_be_fuse(self._parent):
             return False
         os.makedirs(os.path.dirname(self.folder), exist_ok=True)
         try:
@@ -164,23 +217,24 @@ class DiskTransaction(Transaction):
                 sync(folder)
 
 
-def clean_up(folder: str) -> None:
+def clean_up(folder: str, resume_key: str | None = None) -> None:
     """Undo the commits of killed writers, and delete their staging folders, in `folder` and the folders above it."""
     for path in staging.on_disk_above(folder):
         with contextlib.suppress(OSError), staging.lock_if_abandoned(path) as abandoned:
-            if abandoned:
+            if abandoned and not _may_be_resumed(path, folder, resume_key):
                 _recover(path, dict.fromkeys([os.path.dirname(path), os.path.realpath(folder)]))
                 shutil.rmtree(path)
 
 
-def require_space(folder: str, size: int) -> None:
-    """Abandoned staging folders count as free, because a transaction begins by deleting them."""
+def require_space(folder: str, size: int, resume_key: str | None = None) -> None:
+    """Abandoned staging folders count as free, because a transaction begins by deleting or resuming them."""
     existing = _nearest_existing(os.path.realpath(folder))
     free, in_use = shutil.disk_usage(existing).free, {}
     for path in staging.on_disk_above(folder) if size > free else ():
         with contextlib.suppress(OSError), staging.lock_if_abandoned(path) as abandoned:
             held = sum(entry.lstat().st_blocks * 512 for entry in Path(path).rglob("*"))
-            if abandoned:
+            is_own = resume_key and Path(path, records_name(os.path.realpath(folder), resume_key)).exists()
+            if is_own or (abandoned and not _may_be_resumed(path, folder, None)):
                 free += held
             else:
                 in_use[path] = held
@@ -234,15 +288,13 @@ def _remove_empty_parents(folder: str, names: Iterable[str]) -> None:
             os.rmdir(os.path.join(folder, parent))
 
 
-def _can_rename_folders(path: str) -> bool:
-    """Not on FUSE: rclone, for one, loses the files that it has not uploaded yet. Only Linux tells the type."""
-    device = os.stat(path).st_dev
-    try:
-        mounts = [line.split() for line in Path("/proc/self/mountinfo").read_bytes().splitlines()]
-    except OSError:
-        return False
-    ours = b"%d:%d" % (os.major(device), os.minor(device))
-    return not any(mount[2] == ours and mount[mount.index(b"-") + 1].startswith(b"fuse") for mount in mounts)
+def _may_be_resumed(path: str, folder: str, resume_key: str | None) -> bool:
+    """Whether a staging folder has finished files for this key, or recent ones for another output."""
+    for records in Path(path).glob(f"{RECORDS_PREFIX}*"):
+        if records.name.startswith(records_name(os.path.realpath(folder), "")):
+            return resume_key is not None and records.name.rpartition("-")[2].startswith(resume_key)
+        return time.time_ns() - records.stat().st_mtime_ns < staging.ABANDONED_AFTER_NS
+    return False
 
 
 def _nearest_existing(path: str) -> str:

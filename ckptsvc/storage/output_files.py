@@ -7,7 +7,7 @@ import ctypes
 import errno
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from ctypes import c_int, c_int64
 
 _libc = ctypes.CDLL(None, use_errno=True) if sys.platform == "linux" and sys.maxsize > 1 << 32 else None
@@ -47,6 +47,13 @@ def open_output(path: str, size: int, *, durable: bool = True, create: bool = Tr
             os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def write_in_order(path: str, blocks: Iterable[bytearray | memoryview]) -> None:
+    with open(path, "xb") as file:
+        file.writelines(blocks)
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def _allocate(descriptor: int, size: int) -> None:

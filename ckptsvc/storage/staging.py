@@ -17,7 +17,8 @@ from pathlib import Path
 
 from .transaction import STAGING_PREFIX
 
-_ABANDONED_AFTER_NS = 24 * 3600 * 10**9
+ABANDONED_AFTER_NS = 24 * 3600 * 10**9
+STOPPED_SUFFIX = ".stopped"  # its writer has left it for another to resume
 _NAME = re.compile(re.escape(STAGING_PREFIX) + r"(?P<machine>\w+)-(?P<pid>[0-9]{1,9})-(?P<started>[0-9]+)-\w+")
 
 
@@ -27,10 +28,12 @@ def new_name(scope: object) -> str:
 
 
 def is_abandoned(name: str, scope: object, last_write_ns: Callable[[], int]) -> bool:
+    if name.endswith(STOPPED_SUFFIX):
+        return True
     owner = _NAME.fullmatch(name)
     if owner and owner["machine"] == _machine(scope):
         return _start_time(int(owner["pid"])) != owner["started"]
-    return time.time_ns() - last_write_ns() > _ABANDONED_AFTER_NS
+    return time.time_ns() - last_write_ns() > ABANDONED_AFTER_NS
 
 
 def on_disk_above(folder: str) -> Iterator[str]:

@@ -24,6 +24,7 @@ from typing import NamedTuple, TypeVar
 
 from ..errors import CkptsvcError, OutputError
 from ..wording import some
+from .finished_files import FinishedFile
 from .store import Store
 
 STAGING_PREFIX = ".ckptsvc-staging-"
@@ -36,13 +37,23 @@ Self = TypeVar("Self", bound="Transaction")
 
 
 class Transaction(ABC):
-    """Leaving the context without `commit` deletes what was written."""
+    """Leaving the context without `commit` deletes what was written.
 
-    def __init__(self, folder: str, names: Sequence[str]) -> None:
+    With a `resume_key`, an interruption leaves the files that were marked as finished to the next transaction with it.
+    """
+
+    def __init__(self, folder: str, names: Sequence[str], resume_key: str | None = None) -> None:
         self.folder = folder
         self.names = names
         self.sizes: dict[str, int] = {}
+        self.finished_earlier: dict[str, FinishedFile] = {}
         self._locations: dict[str, str] = {}
+        self._resume_key = resume_key
+        self._has_finished_files = False
+
+    @property
+    def needs_writes_in_order(self) -> bool:
+        return True
 
     @abstractmethod
     def __enter__(self: Self) -> Self: ...
@@ -53,6 +64,17 @@ class Transaction(ABC):
     @abstractmethod
     def add(self, name: str, size: int) -> str:
         """Return the path or URL to write this file to."""
+
+    def reuse(self, name: str) -> None:
+        """In place of `add`, for a file in `finished_earlier`."""
+        self.sizes[name] = self.finished_earlier.pop(name).size
+
+    def mark_finished(self, name: str, note: object) -> None:
+        self._record(FinishedFile.at(self._locations[name], name, note))
+        self._has_finished_files = True
+
+    @abstractmethod
+    def _record(self, file: FinishedFile) -> None: ...
 
     @abstractmethod
     def commit(self, find_old_files: FindOldFiles = tuple) -> None:

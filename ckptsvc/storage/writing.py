@@ -10,35 +10,51 @@ from typing import TYPE_CHECKING
 from ..errors import OutputError
 from . import disk_transaction, urls
 from .disk_transaction import DiskTransaction
+from .finished_files import ANY_KEY, RECORDS_PREFIX
+from .output_files import write_in_order
 from .transaction import JOURNAL, STAGING_PREFIX, Transaction, interrupted_files
 
 if TYPE_CHECKING:
     from .bucket import Bucket
 
 
-def begin(folder: str, names: Sequence[str], *, durable: bool = True, staged: bool = True) -> Transaction:
+def begin(
+    folder: str, names: Sequence[str], *, durable: bool = True, staged: bool = True, resume_key: str | None = None
+) -> Transaction:
     """`durable` applies to a disk, and `staged` to a bucket."""
     if not urls.is_url(folder):
-        return DiskTransaction(folder, names, durable=durable)
+        return DiskTransaction(folder, names, durable=durable, resume_key=resume_key)
     from .bucket_transaction import BucketTransaction
 
-    return BucketTransaction(folder, names, staged=staged)
+    return BucketTransaction(folder, names, staged=staged, resume_key=resume_key)
 
 
-def upload(url: str, size: int, blocks: Iterator[bytearray | memoryview]) -> None:
-    """The object appears only if `blocks` ends without raising."""
-    _bucket(url).put(url, size, blocks)
-
-
-def require_space(folder: str, size: int) -> None:
+def can_resume_unstaged(folder: str, resume_key: str) -> bool:
+    """Whether the files in a bucket's folder are those of an interrupted transaction with this key."""
     if not urls.is_url(folder):
-        disk_transaction.require_space(folder, size)
+        return False
+    from .bucket_transaction import find_interrupted
+
+    return (earlier := find_interrupted(folder, resume_key)) is not None and not earlier.staged
 
 
-def clean_up(folder: str) -> None:
+def upload(location: str, size: int, blocks: Iterator[bytearray | memoryview]) -> None:
+    """In a bucket, the object appears only if `blocks` ends without raising."""
+    if urls.is_url(location):
+        _bucket(location).put(location, size, blocks)
+    else:
+        write_in_order(location, blocks)
+
+
+def require_space(folder: str, size: int, resume_key: str | None = None) -> None:
+    if not urls.is_url(folder):
+        disk_transaction.require_space(folder, size, resume_key)
+
+
+def clean_up(folder: str, resume_key: str | None = None) -> None:
     """Undo what killed writers left on a disk. In a bucket, that happens only as part of a transaction."""
     if not urls.is_url(folder):
-        disk_transaction.clean_up(folder)
+        disk_transaction.clean_up(folder, resume_key)
 
 
 def remove_files(paths: Iterable[str]) -> None:
@@ -70,13 +86,15 @@ def rename_file(path: str, new_path: str) -> None:
     os.rename(path, new_path)
 
 
-def remove_unfinished(folder: str) -> None:
+def remove_unfinished(folder: str, *, keep_resumable: bool = False) -> None:
     """Delete what unfinished transactions left in `folder`. Only for a folder that nobody is writing to."""
-    clean_up(folder)
+    clean_up(folder, ANY_KEY if keep_resumable else None)
     remove_files(os.path.join(folder, name) for name in (*interrupted_files(folder), JOURNAL))
     if urls.is_url(folder):
-        below = _bucket(folder).files_below(folder)
-        remove_files(file.path for file in below if f"/{STAGING_PREFIX}" in file.path.removeprefix(folder))
+        below = (file.path for file in _bucket(folder).files_below(folder))
+        staged = [path for path in below if f"/{STAGING_PREFIX}" in path.removeprefix(folder)]
+        if not (keep_resumable and any(f"/{RECORDS_PREFIX}" in path.removeprefix(folder) for path in staged)):
+            remove_files(staged)
 
 
 def remove_empty_folders(top: str, *, nested: bool = True) -> None:

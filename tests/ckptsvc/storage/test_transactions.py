@@ -24,7 +24,7 @@ LLAMA, PLAIN = Case.named("z3-llama"), Case.named("z2-fp16")
 OLD = {"a": b"old a", "b": b"old b"}
 NO_LOCKS = "import fcntl; fcntl.flock = lambda *_: None\n"
 ANOTHER_MACHINE = "from ckptsvc.storage import staging; staging._machine = lambda _: 'elsewhere'\n"
-FILE_BY_FILE = "from ckptsvc.storage import disk_transaction as d; d._can_rename_folders = lambda _: False\n"
+FILE_BY_FILE = "from ckptsvc.storage import disk_transaction as d; d.mounts.may_be_fuse = lambda _: True\n"
 KILL_AT = """
 import itertools, os, signal
 turns = itertools.count()
