@@ -49,6 +49,7 @@ class Summary:
     # With DeepSpeed and the runtime, `world_size` counts only the data-parallel ranks. These count all.
     rank_count: int | None = None
     mesh: dict[str, int] = field(default_factory=dict)  # the size of each axis, if the checkpoint records them
+    not_checked: str | None = None  # what opening a very large checkpoint left for `verify`
 
 
 @dataclass(frozen=True)
@@ -124,6 +125,7 @@ def summarize(source: Source) -> Summary:
         keys=list(catalog.keys),
         rank_count=rank_count(catalog),
         mesh=format_of(catalog).mesh(catalog),
+        not_checked=catalog.not_checked,
     )
 
 

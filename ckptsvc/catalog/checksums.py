@@ -20,11 +20,11 @@ class Checksums:
     __slots__ = ("_crcs", "_starts", "_stops")
     is_blockwise = False  # whether the extents are small blocks, which are cheap to read in full for a check
 
-    def __init__(self, extents: Iterable[Extent]) -> None:
+    def __init__(self, extents: Iterable[tuple[int, int, int]]) -> None:
         ordered = sorted(extents)
-        self._starts = array("q", (extent.start for extent in ordered))
-        self._stops = array("q", (extent.stop for extent in ordered))
-        self._crcs = array("I", (extent.crc for extent in ordered))
+        self._starts = array("q", [start for start, _, _ in ordered])
+        self._stops = array("q", [stop for _, stop, _ in ordered])
+        self._crcs = array("I", [crc for _, _, crc in ordered])
 
     def __len__(self) -> int:
         return len(self._crcs)

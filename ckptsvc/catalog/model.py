@@ -107,6 +107,7 @@ class Catalog:
     inputs_version: str = ""  # a hash of the inputs and of how they are combined
     metadata: Mapping[str, str] = field(default_factory=dict)  # for the headers of its export
     config: Mapping[str, Json] | None = None  # the config.json to write, if a transform has derived or changed it
+    not_checked: str | None = None  # what opening left unread to save time, as a noun phrase; `verify` reads it
 
     def __post_init__(self) -> None:
         if len(self.parameters) > limits.TENSORS:

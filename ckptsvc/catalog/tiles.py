@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from bisect import bisect_right
-from collections.abc import Iterable, Iterator
-from itertools import accumulate
-from typing import NamedTuple
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from itertools import accumulate, pairwise
+from typing import NamedTuple, Protocol
 
 from .boxes import Box, Shape, dot, row_major_strides
 from .layouts import Fragment, Tensor
@@ -43,26 +44,37 @@ def tiled(shape: Shape, tiles: Iterable[Tile]) -> Tensor:
         and filled[0] == Tile.at((0,) * len(shape), filled[0].source)
     ):
         return filled[0].source
-    return Tensor(shape, sample.dtype, Tiled(shape, filled) if math.prod(shape) else sample.layout)
+    if not math.prod(shape):
+        return Tensor(shape, sample.dtype, sample.layout)
+    if not all(Box(origin, box.shape).fits(source.shape) for box, source, origin in filled):
+        raise TilingError(f"do not fit the shape {list(shape)}")
+    is_nested = any(isinstance(tile.source.layout, View) for tile in filled)
+    return Tensor(shape, sample.dtype, Tiled(grid_of(shape, tuple(tile.box for tile in filled)), filled, is_nested))
 
 
-class Tiled(Composite):
-    """A tile's source may have any layout. For example, ZeRO partitions each tensor-parallel shard."""
+class Grid:
+    """Boxes that cover each element of a shape exactly once. Tensors that are split alike share one."""
 
-    __slots__ = ("_ends", "_is_nested", "_tiles", "frame", "shape")
+    __slots__ = ("boxes", "ends", "numbers", "shape", "starts")
 
-    def __init__(self, shape: Shape, tiles: Iterable[Tile]) -> None:
-        self.shape = self.frame = shape
-        self._tiles = sorted(tiles, key=lambda tile: tile.box.corner)
-        for box, source, origin in self._tiles:
-            if not box.fits(shape) or not Box(origin, box.shape).fits(source.shape):
-                raise TilingError(f"do not fit the shape {list(shape)}")
-        self._is_nested = any(isinstance(tile.source.layout, View) for tile in self._tiles)
-        ends = (tile.box.position(tile.box.numel - 1, shape) + 1 for tile in self._tiles)
-        self._ends = list(accumulate(ends, max))  # sorted, so that bisection finds the first tile of a range
+    def __init__(self, shape: Shape, boxes: Sequence[Box]) -> None:
+        if not all(box.fits(shape) for box in boxes):
+            raise TilingError(f"do not fit the shape {list(shape)}")
+        self.shape = shape
+        self.numbers = sorted(range(len(boxes)), key=lambda number: boxes[number].corner)  # each one's place as given
+        self.boxes = [boxes[number] for number in self.numbers]
+        self._require_exact_cover()
+        strides = row_major_strides(shape)
+        self.starts = [dot(box.corner, strides) for box in self.boxes]
+        ends = (
+            at + dot(box.shape, strides) - sum(strides) + 1 for at, box in zip(self.starts, self.boxes, strict=True)
+        )
+        self.ends = list(accumulate(ends, max))  # sorted, so that bisection finds the first box of a range
 
-    def check(self, shape: Shape, item_size: int) -> None:
-        boxes = [tile.box for tile in self._tiles]
+    def _require_exact_cover(self) -> None:
+        shape, boxes = self.shape, self.boxes
+        if (covered := sum(box.numel for box in boxes)) == math.prod(shape) and self._is_regular():
+            return
         # Sweep along the dimension with the most tile boundaries, to compare the fewest boxes.
         axis = max(range(len(shape)), key=lambda axis: len({box.corner[axis] for box in boxes}), default=0)
         open_boxes: list[Box] = []
@@ -73,12 +85,42 @@ class Tiled(Composite):
             if any(map(box.overlaps, open_boxes)):
                 raise TilingError(f"overlap at {list(box.corner)}")
             open_boxes.append(box)
-        if (covered := sum(tile.box.numel for tile in self._tiles)) != math.prod(shape):
+        if covered != math.prod(shape):
             raise TilingError(f"hold {covered:,} of its {math.prod(shape):,} elements")
+
+    def _is_regular(self) -> bool:
+        """Whether the boxes are different cells of one set of cuts along each dimension. Then none overlap."""
+        for axis in range(len(self.shape)):
+            cuts = sorted({(box.corner[axis], box.shape[axis]) for box in self.boxes})
+            if any(start + size > following for (start, size), (following, _) in pairwise(cuts)):
+                return False
+        return len(set(self.boxes)) == len(self.boxes)
+
+
+grid_of = lru_cache(maxsize=32)(Grid)
+
+
+class Tiles(Protocol):
+    def __getitem__(self, number: int, /) -> Tile:
+        """The tile of the box that had this place when the grid was built."""
+
+
+class Tiled(Composite):
+    """A tile's source may have any layout. For example, ZeRO partitions each tensor-parallel shard."""
+
+    __slots__ = ("_grid", "_is_nested", "_is_reordered", "_tiles", "frame", "shape")
+
+    def __init__(self, grid: Grid, tiles: Tiles, is_nested: bool = False) -> None:
+        """`is_nested` must be set if any tile's source is a view."""
+        self.shape = self.frame = grid.shape
+        self._grid, self._tiles, self._is_nested = grid, tiles, is_nested
+        self._is_reordered: bool | None = None
 
     @property
     def is_reordered(self) -> bool:
-        return any(is_reordered(tile.source) for tile in self._tiles)
+        if self._is_reordered is None:
+            self._is_reordered = any(is_reordered(self._tiles[number].source) for number in self._grid.numbers)
+        return self._is_reordered
 
     def parts(self, start: int, stop: int) -> Iterator[tuple[Box, Tensor, int, int]]:
         for (box, source, origin), first, last in self._tiles_in(start, stop):
@@ -90,13 +132,12 @@ class Tiled(Composite):
         return (found for tile in self._tiles_in(start, stop) for found in self._stored_fragments(*tile, item_size))
 
     def _tiles_in(self, start: int, stop: int) -> Iterator[tuple[Tile, int, int]]:
-        for index in range(bisect_right(self._ends, start), len(self._tiles)):
-            tile = self._tiles[index]
-            if tile.box.position(0, self.shape) >= stop:
-                return
-            first, last = tile.box.count_before(start, self.shape), tile.box.count_before(stop, self.shape)
+        grid = self._grid
+        for index in range(bisect_right(grid.ends, start), bisect_left(grid.starts, stop)):
+            box = grid.boxes[index]
+            first, last = box.count_before(start, self.shape), box.count_before(stop, self.shape)
             if first < last:
-                yield tile, first, last
+                yield self._tiles[grid.numbers[index]], first, last
 
     def _stored_fragments(self, tile: Tile, first: int, last: int, item_size: int) -> Iterator[Fragment]:
         """One fragment for each fragment of the source. `inspect` shows these, and ETags depend on them."""

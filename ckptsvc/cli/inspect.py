@@ -2,8 +2,13 @@
 
 import math
 from argparse import Namespace
+from dataclasses import replace
 
+from ..checkpoint import Checkpoint, read_options
 from ..descriptions import FragmentRow, ParameterDetail, ParameterRow, Summary
+from ..formats import open_source
+from ..options import ExportOptions, as_path
+from ..storage import Store
 from ..wording import byte_size, counted, some
 from . import arguments, terminal
 
@@ -17,8 +22,17 @@ def register(commands: arguments.Commands) -> None:
     arguments.add_json(parser)
 
 
+def _open(args: Namespace) -> Checkpoint:
+    if args.source.startswith(("http://", "https://")):
+        return arguments.open_source(args)
+    store, options = Store(), read_options(ExportOptions.for_reading(arguments.reading_options(args)))
+    return Checkpoint(
+        store, open_source(store, as_path(args.source), args.tag, args.step, replace(options, describe_only=True))
+    )
+
+
 def _inspect(args: Namespace) -> None:
-    checkpoint = arguments.open_source(args)
+    checkpoint = _open(args)
     summary = checkpoint.summary()
     detail = None if args.name is None else checkpoint.describe(args.name)
     if args.json and detail:
@@ -59,6 +73,8 @@ def _show_summary(summary: Summary, no_optimizer_reason: str | None) -> None:
         rows.insert(2, ("Mesh", " x ".join(f"{axis} {size}" for axis, size in summary.mesh.items())))
     if summary.offload_optimizer is not None:
         rows.insert(2, ("Offload", _offload(summary)))
+    if summary.not_checked:
+        rows.append(("Not checked", f"{summary.not_checked}; `ckptsvc verify` checks them"))
     if summary.keys:
         rows.insert(1, ("Key", f"{summary.key or 'none'} (choose with --key: {some(summary.keys, 100)})"))
     for index, group in enumerate(summary.groups):

@@ -26,11 +26,17 @@ class ReadOptions:
     allow_missing: bool = False  # if the fp32 masters were deleted, read the 16-bit weights
     # A hint: a format may leave out optimizer state that is slow to parse, if the export of the weights stays the same.
     weights_only: bool = False
+    # A hint: no tensor will be read, so a format may skip slow checks and checksums, and say so in `not_checked`.
+    describe_only: bool = False
 
     @classmethod
     def of(cls, options: ExportOptions) -> ReadOptions:
         return cls(
-            **{field.name: getattr(options, field.name) for field in fields(cls) if field.name != "weights_only"}
+            **{
+                field.name: getattr(options, field.name)
+                for field in fields(cls)
+                if field.name not in ("weights_only", "describe_only")
+            }
         )
 
 

@@ -20,7 +20,7 @@ class Dcp(Format):
     def read(self, store: Store, paths: Sequence[str], options: ReadOptions) -> Catalog:
         from .reader import read_catalog
 
-        return read_catalog(store, paths, options.key)
+        return read_catalog(store, paths, options.key, options.describe_only)
 
     def plan(self, catalog: Catalog, request: ExportRequest | ResumeRequest) -> CheckpointPlan:
         from .writing import plan_checkpoint

@@ -17,7 +17,8 @@ from ..torchfile import StoredTensor, TorchFile, TorchFiles
 from ..torchfile.archive import decode_numbers
 from ..torchfile.values import is_unreadable_tensor
 from . import encodings
-from .metadata import Entry, Location
+from .metadata import Entry
+from .places import Location
 
 _DESCRIPTOR = b"PK\x07\x08"  # follows a zip member's data, and is followed by its CRC
 _READ_AT_ONCE = 4096
@@ -69,6 +70,16 @@ class Chunks:
         self._layouts: dict[object, ChunkLayout | None] = {}
         self._values: dict[bytes, Value] = {}
         self._headers: dict[tuple[File, int], Header] = {}
+
+    def through(self, reader: Reader) -> Chunks:
+        """The same chunks, for use after this one's reader is closed."""
+        other = Chunks(reader, self._files)
+        other._layouts = self._layouts
+        return other
+
+    def has_known_layout(self, entry: Entry, shape: tuple[int, ...], location: Location) -> bool:
+        """Whether a chunk of this length, dtype and shape was a plain tensor. Nothing is read."""
+        return self._layouts.get((location.length, entry.dtype, shape)) is not None
 
     def value(self, location: Location) -> Value:
         """Small values are cached, because thousands of parameters repeat the same hyperparameters."""

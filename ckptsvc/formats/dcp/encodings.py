@@ -17,7 +17,8 @@ from ..torchfile import StoredTensor
 from ..torchfile.legacy import big_endian
 from ..torchfile.unpickle import Truncated, unpickle
 from ..torchfile.values import builders, is_unreadable_tensor
-from .metadata import Entry, Location
+from .metadata import Entry
+from .places import Location
 
 _HEAD_BYTES = 8192  # the pickle of one tensor and a few tiny members come before its data
 _MEMBER = re.compile(rb"PK\x03\x04.{22}(?P<name>..)(?P<extra>..)", re.DOTALL)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 from ... import limits
 from ...catalog import Box, DType
@@ -13,17 +14,13 @@ from ..errors import too_new, unsupported
 from ..torchfile import Name, Opaque
 from ..torchfile.unpickle import Truncated, unpickle
 from ..torchfile.values import DTYPES_BY_NAME, as_counts, as_shape, builders, is_count
+from .places import ChunkList, Places
+from .records import ChunkRecords
 
 Path = tuple[str | int, ...]
 _NEWEST_VERSION = 1
 _ZSTD = "stream.zstd/1"
-
-
-class Location(NamedTuple):
-    name: str
-    offset: int
-    length: int
-    is_compressed: bool = False
+_NO_CHUNKS = ChunkList()
 
 
 @dataclass(slots=True)
@@ -34,7 +31,7 @@ class Entry:
     is_flattened: bool  # otherwise a whole dict may have been saved as one value
     shape: Shape | None = None
     dtype: DType | None = None
-    chunks: dict[Box, Location] = field(default_factory=dict)
+    chunks: ChunkList = _NO_CHUNKS
 
     @property
     def name(self) -> str:
@@ -50,26 +47,31 @@ def read_metadata(file: File, reader: Reader, data_bytes: int = 0) -> dict[str, 
     pickles = min(max(1, data_bytes // limits.DCP_BYTES_FOR_A_PICKLE), limits.DCP_PICKLES)
     if file.size > pickles * limits.PICKLE_BYTES:
         raise limits.exceeded(file, "bytes of pickle", pickles * limits.PICKLE_BYTES)
+    places = Places()
+    records = ChunkRecords(places, partial(_name, file=file))
     try:
         root, _ = unpickle(
-            reader.read_start(file, file.size), 0, builders({}), file, pickles * limits.PICKLE_OPERATIONS
+            reader.read_start(file, file.size), 0, builders({}), file, pickles * limits.PICKLE_OPERATIONS, records
         )
     except Truncated:
         raise damaged(file, "is cut short: it ends inside its pickle", "file_cut") from None
     try:
-        return _entries(_attributes(root), file)
+        metadata = _attributes(root)
+        if records.storage_data is not None and records.storage_data is not metadata["storage_data"]:
+            raise ValueError
+        return _entries(metadata, places, file)
     except (AttributeError, IndexError, KeyError, TypeError, ValueError):  # a value is absent, or of another type
         raise damaged(file, "is not laid out as PyTorch writes it, or leaves a chunk without a place") from None
 
 
-def _entries(metadata: dict[str, Any], file: File) -> dict[str, Entry]:
+def _entries(metadata: dict[str, Any], places: Places, file: File) -> dict[str, Entry]:
     version = _name(metadata.get("version") or "1", file)
     if int(version.partition(".")[0]) > _NEWEST_VERSION:
         raise too_new(file, version, _NEWEST_VERSION)
-    locations = {}
     for index, stored in metadata["storage_data"].items():
         key = _attributes(index)
-        locations[_name(key["fqn"], file), as_counts(key.get("offset") or ())] = _location(_attributes(stored), file)
+        corner = places.corner_number(as_counts(key.get("offset") or ()))
+        places.rows[_name(key["fqn"], file)].extend((corner, *_place(_attributes(stored), places, file)))
     listed, paths = metadata["state_dict_metadata"], metadata.get("planner_data") or {}
     if type(listed) is not dict or type(paths) is not dict:
         raise TypeError
@@ -78,24 +80,27 @@ def _entries(metadata: dict[str, Any], file: File) -> dict[str, Entry]:
     # `paths` has the order of the saved dict. `listed` is ordered by the rank that wrote each entry.
     for name in dict.fromkeys([*(name for name in paths if name in listed), *listed]):
         entry = Entry(_path(paths.get(name, (name,)), file), name in paths)
-        room -= len(entry.name) + _describe(entry, listed[name], locations, _name(name, file), file)
+        room -= len(entry.name) + _describe(entry, listed[name], places, _name(name, file), file)
         if room < 0 or entries.setdefault(entry.name, entry) is not entry:
             raise ValueError
     return entries
 
 
-def _describe(entry: Entry, described: Any, locations: dict[tuple[str, Shape], Location], key: str, file: File) -> int:
+def _describe(entry: Entry, described: Any, places: Places, key: str, file: File) -> int:
     """Fill in the entry's shape, dtype and chunks. Returns the number of chunks, empty ones included."""
     if described.maker.name == "BytesStorageMetadata":
-        entry.chunks[Box((), ())] = locations[key, ()]
+        entry.chunks = places.take(key, (Box((), ()),))
         return 1
     tensor = _attributes(described)
     entry.shape, entry.dtype = as_counts(tensor["size"]), _dtype(tensor["properties"])
     limits.check_shape(file, entry.shape)
-    for chunk in map(_attributes, tensor["chunks"]):
-        if 0 not in (box := Box(as_counts(chunk["offsets"]), as_shape(chunk["sizes"]))).shape:
-            entry.chunks[box] = locations[key, box.corner]
-    return len(tensor["chunks"])
+    boxes = tuple([chunk if type(chunk) is Box else _box(_attributes(chunk)) for chunk in tensor["chunks"]])
+    entry.chunks = places.take(key, boxes)
+    return len(boxes)
+
+
+def _box(chunk: dict[str, Any]) -> Box:
+    return Box(as_counts(chunk["offsets"]), as_shape(chunk["sizes"]))
 
 
 def _path(keys: Any, file: File) -> Path:
@@ -127,11 +132,15 @@ def _dtype(properties: Opaque) -> DType | None:
     return DTYPES_BY_NAME.get(dtype.name) if type(dtype) is Name else None
 
 
-def _location(stored: dict[str, Any], file: File) -> Location:
+def _place(stored: dict[str, Any], places: Places, file: File) -> tuple[int, int, int]:
+    """The number of a chunk's file, its offset and its length."""
     extensions = stored.get("transform_descriptors") or []
     if extensions and [_name(name, file) for name in extensions[:2]] != [_ZSTD]:
         raise unsupported(file.path, "an extension of PyTorch's distributed checkpoints other than ZStandard")
-    location = Location(_name(stored["relative_path"], file), stored["offset"], stored["length"], bool(extensions))
-    if "/" in location.name or not (location.name.isprintable() and all(map(is_count, location[1:3]))):
+    if not (is_count(stored["offset"]) and is_count(stored["length"])):
         raise ValueError
-    return location
+    return (
+        places.file_number(_name(stored["relative_path"], file), bool(extensions)),
+        stored["offset"],
+        stored["length"],
+    )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Protocol
@@ -27,7 +28,7 @@ _STEP_KEYS = ("step", "global_step", "global_steps")
 _PRECISIONS = {DType.F32: "fp32", DType.BF16: "bf16", DType.F16: "fp16"}
 
 
-def read_catalog(store: Store, paths: Sequence[str], key: str | None) -> Catalog:
+def read_catalog(store: Store, paths: Sequence[str], key: str | None, describe_only: bool = False) -> Catalog:
     folders = list(map(store.listing, step_folders(store, paths[0]) or paths[:1]))
     elsewhere = [store.listing(folder) for path in paths[1:] for folder in step_folders(store, path)]
     path = folders[0].path
@@ -36,11 +37,13 @@ def read_catalog(store: Store, paths: Sequence[str], key: str | None) -> Catalog
         for folder in folders:
             name = os.path.basename(folder.path)
             alike = [other for other in elsewhere if len(folders) == 1 or os.path.basename(other.path) == name]
-            parts.append(CheckpointFolder(store, reader, [folder, *alike]))
+            parts.append(CheckpointFolder(store, reader, [folder, *alike], describe_only))
         if any(name.startswith("rng_state/shard_") for name in parts[0].entries):  # only Megatron has such keys
             raise missing_files(path, [("metadata.json", None)])
         step = read_trainer_state(store, os.path.dirname(path)).get("global_step")
-        return CatalogReader(path, parts, key).catalog(step if is_count(step) else None)
+        catalog = CatalogReader(path, parts, key).catalog(step if is_count(step) else None)
+        not_checked = " and ".join(filter(None, (part.not_checked for part in parts)))
+        return replace(catalog, not_checked=not_checked) if not_checked else catalog
 
 
 class SavedDict(Protocol):
@@ -134,12 +137,20 @@ class CatalogReader:
             entry = self._model[name]
             return self._holders[id(entry)].fingerprint(entry) if len(entry.shape or ()) > 1 else None
 
+        untrained = {p.weight.shape for p in parameters.values() if p.group is None}
         trained: dict[object, list[Parameter]] = {}
         for name, parameter in parameters.items():
-            if parameter.states and parameter.step and (key := fingerprint(name)):
+            if (
+                parameter.states
+                and parameter.step
+                and parameter.weight.shape in untrained
+                and (key := fingerprint(name))
+            ):
                 trained.setdefault(key, []).append(parameter)
+        shapes = {equal[0].weight.shape for equal in trained.values()}
         for name, parameter in parameters.items():
-            if parameter.group is None and len(equal := trained.get(fingerprint(name), [])) == 1:
+            may_be_alias = parameter.group is None and parameter.weight.shape in shapes
+            if may_be_alias and len(equal := trained.get(fingerprint(name), [])) == 1:
                 parameters[name] = equal[0]
 
     def _training(self, parameters: dict[str, Parameter], step: int | None) -> Training:

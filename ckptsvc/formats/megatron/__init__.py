@@ -43,7 +43,7 @@ class Megatron(Format):
 
         if _is_nemo(listings[0]):
             listings = [store.listing(listing.child(_NEMO_WEIGHTS)) for listing in listings]
-        return read_torch_dist(store, paths[0], listings) or Dcp().read(store, paths, options)
+        return read_torch_dist(store, paths[0], listings, options.describe_only) or Dcp().read(store, paths, options)
 
     def config_dirs(self, store: Store, path: str) -> list[str]:
         own = (os.path.join(path, "tokenizer"), os.path.join(path, _NEMO_CONTEXT, "nemo_tokenizer"))

@@ -8,9 +8,9 @@ from typing import Any
 
 from ...catalog import DType, Group, Json, Parameter, Tensor, views
 from ...reading import TensorReader
-from ...reading.samples import samples_equal
 from ..torchfile import StoredTensor, TorchFile, fields
 from .foreign_files import Comparison, compare
+from .samples import can_round, read_sample, rounds_to
 from .settings import Settings
 from .structure import EMBEDDING, OUTPUT_LAYER, is_expert
 
@@ -19,16 +19,10 @@ States = dict[str, Tensor]  # by state name, with the fp32 master under one of M
 
 _ALIGNMENT = 64
 _HEAD = 32  # elements by which a parameter is looked up
-_TRAINING_DTYPES = (DType.BF16, DType.F16, DType.F32)
 
 
 class Unproved(Exception):
     """Why the optimizer's tensors cannot be given names. Completes the sentence "The optimizer's state ..."."""
-
-
-def rounds_to(master: Tensor, weight: Tensor, reader: TensorReader) -> bool:
-    castable = master.dtype is DType.F32 and weight.dtype in _TRAINING_DTYPES
-    return (castable or master.dtype is weight.dtype) and samples_equal([master, weight], reader, weight.dtype)
 
 
 class BucketReader:
@@ -103,12 +97,12 @@ class BucketReader:
         if not self._by_head:
             for name, weight in self._weights.items():
                 count = min(_HEAD, weight.numel)
-                head = bytes(self._reader.read(weight, 0, count, weight.dtype))
+                head = read_sample(weight, 0, count, weight.dtype, self._reader)
                 self._by_head.setdefault((count, weight.dtype), {}).setdefault(head, []).append(name)
         names = []
         for (count, dtype), by_head in self._by_head.items():
-            if start + count <= master.numel and master.dtype is DType.F32 and dtype in _TRAINING_DTYPES:
-                names += by_head.get(bytes(self._reader.read(master, start, start + count, dtype)), [])
+            if start + count <= master.numel and can_round(master.dtype, dtype):
+                names += by_head.get(read_sample(master, start, count, dtype, self._reader), [])
         return names
 
 

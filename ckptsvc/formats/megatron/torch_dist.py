@@ -27,10 +27,10 @@ from .optimizer import (
     Unproved,
     gathered_buffers,
     optimizer_problem,
-    rounds_to,
     stored_parameter,
     unproved_warning,
 )
+from .samples import rounds_to
 from .structure import (
     EMBEDDING,
     EXPERT,
@@ -58,13 +58,13 @@ _SEPARATE_NORMS = {
 _FUSED_NORM = re.compile(rf"(?<=[0-9]\.)({'|'.join(map(re.escape, _SEPARATE_NORMS))})")
 
 
-def read_torch_dist(store: Store, path: str, listings: Sequence[Listing]) -> Catalog | None:
+def read_torch_dist(store: Store, path: str, listings: Sequence[Listing], describe_only: bool) -> Catalog | None:
     """None for a DCP folder of another trainer, which only happens to have a file with one of Megatron's names."""
     with store.reader() as reader:
         backend = _backend(store, reader, listings[0])
         if backend not in (None, "torch_dist"):
             raise unsupported(path, f"Megatron's {backend!r} backend")
-        folder = CheckpointFolder(store, reader, listings)
+        folder = CheckpointFolder(store, reader, listings, describe_only)
         if backend is None and not any("/shard_" in name for name in folder.entries):
             return None
         return _CatalogReader(store, reader, path, listings, folder).catalog()
@@ -122,6 +122,7 @@ class _CatalogReader:
             optimizer_problem=problem or optimizer_problem(parameters),
             warnings=tuple(warnings),
             consulted=self._consulted,
+            not_checked=self._folder.not_checked,
         )
 
     def _require_one_save(self, or_else: Sequence[File] = ()) -> None:

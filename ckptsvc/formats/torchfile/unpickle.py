@@ -25,6 +25,9 @@ class Truncated(Exception):
 
 # Each takes the call's arguments, and raises TypeError or ValueError to leave the call opaque.
 Builders = Mapping[Name, Callable[..., Any]]
+# Called after each MARK and BUILD, to read whole records at once. It returns the position after those that it read, and
+# how many operations they count as. It must leave to the interpreter any record with a memo entry that is needed later.
+Shortcut = Callable[["Interpreter", int], tuple[int, int]]
 
 _NUMBERS = {ord("K"): "<B", ord("M"): "<H", ord("J"): "<i", ord("G"): ">d"}
 _TEXT_LENGTHS = {ord("X"): "<I", 0x8C: "<B", 0x8D: "<Q"}
@@ -42,40 +45,68 @@ _NEW_WITH_KEYWORDS = Name("copyreg", "__newobj_ex__")
 _LONG_GET = re.compile(rb"j(?=(...[\x00-\x1f]))", re.DOTALL)
 _MOST_INDICES_SOUGHT = 1 << 29  # those that this pattern matches
 _SMALL_NUMBERS = re.compile(rb"(?:K.){1,1000}", re.DOTALL)
-_SMALL_PICKLE = 1 << 20
+_SMALL_PICKLE = _SEARCHED_AT_ONCE = 1 << 20
+_MEMO_LOOKAHEAD = 1 << 14
 _LONGEST_INTEGER = 1024
 _MOST_ARGUMENTS = 16
 
 
 def unpickle(
-    data: bytes, position: int, builders: Builders, file: File, most_operations: int | None = None
+    data: bytes,
+    position: int,
+    builders: Builders,
+    file: File,
+    most_operations: int | None = None,
+    shortcut: Shortcut | None = None,
 ) -> tuple[Any, int]:
     """The value of the pickle at `position`, and the position after it."""
     try:
-        value, end = _Interpreter(data, builders, file).run(position, most_operations or limits.PICKLE_OPERATIONS)
+        value, end = Interpreter(data, builders, file).run(
+            position, most_operations or limits.PICKLE_OPERATIONS, shortcut
+        )
     except struct.error:
         raise Truncated from None
-    except (IndexError, TypeError, ValueError) as error:  # from an empty stack, or the wrong values on it
+    except (LookupError, TypeError, ValueError) as error:  # from an empty stack, or the wrong values on it
         raise damaged(file, f"holds a malformed pickle ({type(error).__name__})") from None
     make_walkable(value, file)
     return value, end
 
 
-class _Interpreter:
+class Interpreter:
     def __init__(self, data: bytes, builders: Builders, file: File) -> None:
-        self._data = data
+        self.data = data
         self._builders = builders
         self._file = file
-        self._stack: list[Any] = []
+        self.stack: list[Any] = []
         self._marks: list[int] = []
+        self.memo: dict[int, Any] = {}  # only the entries that may be needed later
+        self.memo_size = 0  # up to date only while a shortcut runs
+        self._needed: bytes | bytearray = b""
 
-    def run(self, position: int, most_operations: int) -> tuple[Any, int]:
+    def open_container(self) -> tuple[Any, int]:
+        """The value below the last mark, which is being filled, and the number of values above that mark."""
+        mark = self._marks[-1] if self._marks else 0
+        return (self.stack[mark - 1], len(self.stack) - mark) if 0 < mark <= len(self.stack) else (None, 0)
+
+    def next_needed(self, index: int) -> int:
+        """An index before which no memo entry from `index` on is needed later."""
+        found = self._needed.find(1, index, index + _MEMO_LOOKAHEAD)
+        return index + _MEMO_LOOKAHEAD if found < 0 else found
+
+    def run(self, position: int, most_operations: int, shortcut: Shortcut | None) -> tuple[Any, int]:
         """The operations that make up most of a state dict are handled here, the commonest first."""
-        data, stack, marks = self._data, self._stack, self._marks
+        data, stack, marks = self.data, self.stack, self._marks
         size = len(data)
-        memo: list[Any] = []
-        fetched = _may_be_fetched(data, most_operations)
+        memo, memo_size = self.memo, 0
+        needed = self._needed = _may_be_needed(data, most_operations, _SMALL_PICKLE if shortcut is None else 0)
         operations = iter(range(most_operations))
+
+        def take_shortcut(shortcut: Shortcut, position: int, memo_size: int) -> tuple[int, int]:
+            self.memo_size = memo_size
+            position, count = shortcut(self, position)
+            next(islice(operations, count, count), None)
+            return position, self.memo_size
+
         for _ in operations:
             if position >= size:
                 raise Truncated
@@ -87,9 +118,11 @@ class _Interpreter:
                 if code in _MEMO_GET:
                     stack.append(memo[argument])
                 elif code in _MEMO_PUT:
-                    if argument != len(memo):  # every pickler numbers its memo in order
+                    if argument != memo_size:  # every pickler numbers its memo in order
                         raise ValueError
-                    memo.append(stack[-1] if fetched[argument] else None)
+                    if needed[memo_size]:
+                        memo[memo_size] = stack[-1]
+                    memo_size += 1
                 elif code in _NUMBERS:
                     stack.append(argument)
                 elif code in _LENGTHS:
@@ -100,7 +133,9 @@ class _Interpreter:
                 elif code in _EXTENSIONS:  # PROTO and FRAME, which remain, change nothing here
                     stack.append(Name("copyreg", f"extension {argument}"))
             elif code == 0x94:  # MEMOIZE
-                memo.append(stack[-1] if fetched[len(memo)] else None)
+                if needed[memo_size]:
+                    memo[memo_size] = stack[-1]
+                memo_size += 1
             elif code in _CONSTANTS:
                 stack.append(_CONSTANTS[code])
             elif 0x85 <= code <= 0x87:  # TUPLE1 to TUPLE3
@@ -116,6 +151,8 @@ class _Interpreter:
                     stack += run[0][1::2]
                     position = run.end()
                     next(islice(operations, len(run[0]) // 2 - 1, None), None)  # each number counts as an operation
+                elif shortcut:
+                    position, memo_size = take_shortcut(shortcut, position, memo_size)
             elif code == 0x74:  # TUPLE
                 stack.append(tuple(self._since_mark()))
             elif code == 0x51:  # BINPERSID
@@ -128,6 +165,8 @@ class _Interpreter:
                 state = stack.pop()
                 if type(stack[-1]) is Opaque:
                     stack[-1].state = state
+                if shortcut:
+                    position, memo_size = take_shortcut(shortcut, position, memo_size)
             elif code == 0x2E:  # STOP
                 return stack.pop(), position
             else:
@@ -136,7 +175,7 @@ class _Interpreter:
 
     def _run_rare(self, operation: bytes, position: int) -> int:
         """Sets and keyword arguments are recorded in their protocol 2 form, so that they can be pickled again."""
-        stack = self._stack
+        stack = self.stack
         if operation == b"]":  # EMPTY_LIST
             stack.append([])
         elif operation in b"ae":  # APPEND, APPENDS
@@ -165,7 +204,7 @@ class _Interpreter:
             self._since_mark()
         elif operation == b"2":  # DUP
             stack.append(stack[-1])
-        elif operation in _OLDER_OPERATIONS and self._data[0] != 0x80:
+        elif operation in _OLDER_OPERATIONS and self.data[0] != 0x80:
             raise unsupported(self._file.path, "pickle protocol 0 or 1")
         else:
             raise damaged(self._file, f"holds a malformed pickle (operation 0x{operation.hex()} at {position - 1:,})")
@@ -181,7 +220,7 @@ class _Interpreter:
         return Opaque(maker, arguments, bare=bare)
 
     def _set_items(self, items: list[Any]) -> None:
-        target = self._stack[-1]
+        target = self.stack[-1]
         if len(items) % 2 or type(target) is list:
             raise ValueError
         if type(target) is dict:
@@ -192,30 +231,35 @@ class _Interpreter:
 
     def _since_mark(self) -> list[Any]:
         mark = self._marks.pop()
-        items = self._stack[mark:]
-        del self._stack[mark:]
+        items = self.stack[mark:]
+        del self.stack[mark:]
         return items
 
     def _line(self, position: int) -> tuple[str, int]:
-        end = self._data.find(b"\n", position)
+        end = self.data.find(b"\n", position)
         if end < 0:
             raise Truncated
-        return self._data[position:end].decode(), end + 1
+        return self.data[position:end].decode(), end + 1
 
 
-def _may_be_fetched(data: bytes, most_operations: int) -> bytes | bytearray:
+def _may_be_needed(data: bytes, most_operations: int, small_size: int) -> bytes | bytearray:
     """Which memo entries may be used later. Keeping all of them would keep every call's arguments in memory.
 
     Any bytes that look like a GET operation count as one.
     """
     size = min(len(data), most_operations)
-    if len(data) < _SMALL_PICKLE or size > _MOST_INDICES_SOUGHT or data.count(b"j") > most_operations // 4:
+    if len(data) < small_size or data.count(b"j") > most_operations // 4:
         return b"\1" * size
-    fetched = bytearray(b"\1" * 256).ljust(size, b"\0")
-    for match in _LONG_GET.finditer(data):
-        if (index := int.from_bytes(match[1], "little")) < size:
-            fetched[index] = 1
-    return fetched
+    size = min(size, sum(map(data.count, (b"\x94", b"q", b"r"))))  # each entry is made by one of these
+    if size > _MOST_INDICES_SOUGHT:
+        return b"\1" * size
+    needed = bytearray(max(size, 256))
+    needed[:256] = b"\1" * 256
+    for start in range(0, len(data), _SEARCHED_AT_ONCE):
+        for found in set(_LONG_GET.findall(data, start, start + _SEARCHED_AT_ONCE + 4)):
+            if (index := int.from_bytes(found, "little")) < size:
+                needed[index] = 1
+    return needed
 
 
 def _items_of(container: Any) -> list[Any]:
