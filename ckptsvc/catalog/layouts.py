@@ -153,6 +153,8 @@ class EvenSplit:
         numel = math.prod(shape)
         last_rank = (numel - 1) // self.length
         all_are_long_enough = self.partitions.smallest >= (self.position + self.length) * item_size
+        if all_are_long_enough and last_rank < len(self.partitions.files):
+            return
         for rank in range(last_rank if all_are_long_enough else 0, last_rank + 1):
             self.partitions.require(rank, (self.position + min(self.length, numel - rank * self.length)) * item_size)
 

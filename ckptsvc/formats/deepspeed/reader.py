@@ -9,7 +9,7 @@ from dataclasses import replace
 from ...catalog import Catalog, Parameter
 from ...errors import DamagedCheckpoint
 from ...storage import File, Listing, Store
-from ...wording import some
+from ...wording import counted, some
 from ..base import ReadOptions
 from ..torchfile import TorchFiles, fields
 from .contents import ShardContents
@@ -61,7 +61,7 @@ class _CatalogReader:
             "pipeline": len(self._slices[0]),
             "expert": max(part.experts.degree if part.experts else 1 for part in self._parts),
         }
-        training = self._model.training(contents.stage, contents.world_size)
+        training, unread = self._model.training(contents.stage, contents.world_size), self._files.unread_count
         return Catalog(
             format="deepspeed",
             path=self._names.folder,
@@ -74,6 +74,7 @@ class _CatalogReader:
             optimizer_problem=contents.optimizer_problem,
             warnings=tuple(dict.fromkeys([*state_dict.warnings, *self._leftovers()])),
             consulted=self._consulted,
+            not_checked=f"{counted(unread, 'model file')} with the same pickle as the first" if unread else None,
         )
 
     def _open_parts(self) -> list[ModelPart]:

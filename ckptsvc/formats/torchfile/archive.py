@@ -15,7 +15,7 @@ from ...errors import CkptsvcError, DamagedCheckpoint
 from ...storage import File, Reader, Store, damaged
 from . import legacy, zipdir
 from .inert import Name, Opaque
-from .unpickle import Truncated, unpickle
+from .unpickle import Shortcut, Truncated, unpickle
 from .values import Storage, StoredTensor, builders
 
 _STRUCT_CODES = {
@@ -30,6 +30,7 @@ _STRUCT_CODES = {
     DType.F64: "d",
 }
 _PICKLE_BYTES_KEPT = 2 << 20
+_LARGE_PICKLE = 128 << 10
 # Matches a storage's key, its memo index and its device. Only a verbatim tree keeps the device.
 _DEVICE = re.compile(
     rb"X[\x01-\x09]\0\0\0[0-9]{1,9}(?:q.|r....)X[\x05-\x07]\0\0\0([a-z]{3,4}:[0-9]{1,2})[qr]", re.DOTALL
@@ -55,6 +56,7 @@ class TorchFiles:
         self._bytes_kept = 0
         # Only the latest large one, kept separately so that small ones do not evict it.
         self._large_tree: dict[bytes, Any] = {}
+        self._alike: set[tuple[File, int, int]] = set()  # the size and CRC of each pickle that equals this file's
 
     def open(self, file: File) -> TorchFile:
         start = self.reader.read_start(file, 32)
@@ -72,6 +74,30 @@ class TorchFiles:
         if pickle.size > limits.PICKLE_BYTES:
             raise limits.exceeded(file, "bytes of pickle", limits.PICKLE_BYTES)
         return TorchFile(file, self._tree(directory.read(pickle), file), self, directory, {})
+
+    def open_if_alike(self, file: File, other: TorchFile) -> TorchFile | None:
+        """The file, if it has the same large pickle as `other`. None of its tensors can be located.
+
+        Only the first entry of its directory is read, and its pickle only if that entry has a new checksum.
+        """
+        known = other.directory.member("data.pkl") if other.directory else None
+        if known is None or not known.crc or known.size < _LARGE_PICKLE:
+            return None
+        try:
+            if not self.reader.read_start(file, 32).startswith(zipdir.SIGNATURE):
+                return None
+            directory = zipdir.ZipDirectory(file, self.reader, only_first=True)
+        except DamagedCheckpoint:
+            return None  # opening it in full gives the cause
+        pickle = directory.member("data.pkl")
+        if pickle is None or not pickle.crc or pickle.size > limits.PICKLE_BYTES:
+            return None
+        key = (other.file, pickle.size, pickle.crc)
+        if key not in self._alike and (pickle.size, pickle.crc) != (known.size, known.crc):
+            if self._tree(directory.read(pickle), file) is not other.root:
+                return None
+            self._alike.add(key)
+        return TorchFile(file, other.root, self, directory, {})
 
     def require_complete(self, file: File) -> None:
         """Raise if the file is cut short or is no archive. A zip's pickle is not read."""
@@ -94,7 +120,7 @@ class TorchFiles:
         else:
             self._bytes_kept = kept
         try:
-            root, _ = unpickle(pickle, 0, builders({}, self._verbatim), file)
+            root, _ = unpickle(pickle, 0, builders({}, self._verbatim), file, shortcut=_shortcut_for(pickle))
         except Truncated:
             raise damaged(file, "holds a malformed pickle (it has no end)") from None
         trees[key] = root
@@ -208,6 +234,14 @@ def damaged_archives(store: Store, paths: Iterable[tuple[str, int | None]]) -> I
                 yield error
             except CkptsvcError:
                 continue
+
+
+def _shortcut_for(pickle: bytes) -> Shortcut | None:
+    if len(pickle) < _LARGE_PICKLE:
+        return None
+    from .items import read_items  # compiling its patterns costs more than they save on a small pickle
+
+    return read_items
 
 
 def _repeated_bytes(stored: StoredTensor) -> int:

@@ -88,10 +88,14 @@ class Interpreter:
         mark = self._marks[-1] if self._marks else 0
         return (self.stack[mark - 1], len(self.stack) - mark) if 0 < mark <= len(self.stack) else (None, 0)
 
-    def next_needed(self, index: int) -> int:
-        """An index before which no memo entry from `index` on is needed later."""
-        found = self._needed.find(1, index, index + _MEMO_LOOKAHEAD)
-        return index + _MEMO_LOOKAHEAD if found < 0 else found
+    def is_needed(self, index: int) -> bool:
+        return bool(self._needed[index])
+
+    def next_needed(self, start: int, stop: int | None = None) -> int:
+        """The first memo entry from `start` on that may be needed later. The search ends at `stop`, or soon."""
+        stop = stop or start + _MEMO_LOOKAHEAD
+        found = self._needed.find(1, start, stop)
+        return stop if found < 0 else found
 
     def run(self, position: int, most_operations: int, shortcut: Shortcut | None) -> tuple[Any, int]:
         """The operations that make up most of a state dict are handled here, the commonest first."""
@@ -142,7 +146,7 @@ class Interpreter:
                 stack[0x84 - code :] = [tuple(stack[0x84 - code :])]
             elif code in (0x52, 0x81):  # REDUCE, NEWOBJ
                 arguments = stack.pop()
-                stack[-1] = self._call(stack[-1], arguments, code == 0x81)
+                stack[-1] = self.call(stack[-1], arguments, code == 0x81)
             elif code == 0x28:  # MARK
                 marks.append(len(stack))
                 if len(marks) > limits.NESTING:
@@ -156,7 +160,7 @@ class Interpreter:
             elif code == 0x74:  # TUPLE
                 stack.append(tuple(self._since_mark()))
             elif code == 0x51:  # BINPERSID
-                stack[-1] = self._call(PERSISTENT_ID, stack[-1])
+                stack[-1] = self.call(PERSISTENT_ID, stack[-1])
             elif code == 0x7D:  # EMPTY_DICT
                 stack.append({})
             elif code == 0x75:  # SETITEMS
@@ -210,7 +214,7 @@ class Interpreter:
             raise damaged(self._file, f"holds a malformed pickle (operation 0x{operation.hex()} at {position - 1:,})")
         return position
 
-    def _call(self, maker: Any, arguments: Any, bare: bool = False) -> Any:
+    def call(self, maker: Any, arguments: Any, bare: bool = False) -> Any:
         builder = self._builders.get(maker) if type(maker) is Name else None
         if builder and type(arguments) is tuple and len(arguments) <= _MOST_ARGUMENTS:
             try:

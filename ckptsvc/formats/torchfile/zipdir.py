@@ -24,6 +24,7 @@ _END64 = struct.Struct("<4s28xQQQ")
 _ENTRY = struct.Struct("<4s6xH4xLLLHHH8xL")
 _LOCAL = struct.Struct("<4s22xHH")
 _IN_ZIP64 = 0xFFFFFFFF
+_LONGEST_USUAL_ENTRY = 1024
 
 
 class Member(NamedTuple):
@@ -34,11 +35,15 @@ class Member(NamedTuple):
 
 
 class ZipDirectory:
-    def __init__(self, file: File, reader: Reader) -> None:
+    def __init__(self, file: File, reader: Reader, only_first: bool = False) -> None:
+        """With `only_first` it has just the first member, which torch makes the pickle."""
         self._file = file
         self._reader = reader
         try:
-            self._members = self._parse(*self._locate())
+            count, offset, size = self._locate()
+            if only_first:
+                count, size = min(count, 1), min(size, _LONGEST_USUAL_ENTRY)
+            self._members = self._parse(count, reader.read(file, offset, size))
         except struct.error:
             raise damaged(file, "has a corrupt zip directory") from None
         pickles = [name for name in self._members if name.endswith(b"/data.pkl") and name.count(b"/") == 1]
@@ -84,7 +89,8 @@ class ZipDirectory:
             raise damaged(self._file, f"is corrupt: its member {name} fails its checksum", "checksum_mismatch")
         return data
 
-    def _locate(self) -> tuple[int, bytes]:
+    def _locate(self) -> tuple[int, int, int]:
+        """The directory's number of entries, its offset and its size."""
         file = self._file
         for tail_size in (256, 66_000):  # the second allows for the longest zip comment
             tail = self._reader.read(file, max(0, file.size - tail_size), min(file.size, tail_size))
@@ -104,7 +110,7 @@ class ZipDirectory:
             raise limits.exceeded(file, "zip members", limits.TENSORS_IN_A_FILE)
         if size > limits.ZIP_DIRECTORY_BYTES:
             raise limits.exceeded(file, "bytes of zip directory", limits.ZIP_DIRECTORY_BYTES)
-        return count, self._reader.read(file, offset, size)
+        return count, offset, size
 
     def _parse(self, count: int, directory: bytes) -> dict[bytes, Member]:
         members = {}

@@ -81,4 +81,4 @@ def test_many_strips_are_not_all_compared(axis, tmp_path, monkeypatch):
     monkeypatch.setattr(Box, "overlaps", lambda *boxes: compared.append(boxes) or overlaps(*boxes))
     order = slice(None, None, -1 if axis else 1)
     tiled((200, 2)[order], [Tile.at((at, side)[order], strip) for at in range(200) for side in (0, 1)])
-    assert len(compared) == 200
+    assert len(compared) <= 200

@@ -20,7 +20,9 @@ import ckptsvc
 from ckptsvc.cli.app import run
 from ckptsvc.formats.dcp import entries, records
 from ckptsvc.formats.dcp.metadata import read_metadata
+from ckptsvc.formats.torchfile import Opaque, StoredTensor, TorchFiles, archive, items
 from ckptsvc.storage import Store
+from tests.support.at_scale import Model, write_deepspeed
 from tests.support.sparse_checkpoints import write_dcp
 
 
@@ -86,3 +88,64 @@ def test_inspect_says_which_chunks_it_left_unread_and_a_conversion_reads_them(tm
 
     shard.write_bytes(shard.read_bytes()[:-1])
     assert run(["inspect", str(step)]) == 1
+
+
+def comparable(value):
+    if type(value) is Opaque:
+        return ("object", *map(comparable, (value.maker, value.arguments, value.state, list(value.contents))))
+    if type(value) is dict:
+        return [(key, comparable(item)) for key, item in value.items()]
+    return (type(value), [*map(comparable, value)]) if type(value) in (list, tuple) else value
+
+
+@pytest.mark.parametrize("verbatim", [False, True])
+def test_a_large_state_dict_is_read_as_the_interpreter_reads_it(tmp_path, monkeypatch, verbatim):
+    generator, flat = random.Random(0), torch.zeros(70_000)
+    kinds = [
+        lambda: torch.empty(0, dtype=torch.bfloat16),
+        lambda: torch.zeros([generator.choice([1, 2, 114]) for _ in range(generator.randint(1, 2))]),
+        lambda: torch.zeros(2, 3, 1, 2, 2).transpose(0, 1),
+    ]
+    rare = [lambda: flat[generator.randrange(69_000) :][:300], lambda: torch.tensor(1), lambda: flat]
+    module = {f"é.{n}.weight": generator.choice(rare if n % 333 == 332 else kinds)() for n in range(3000)}
+    tree = {"module": module, "shapes": {name: tensor.shape for name, tensor in module.items()}}
+    torch.save(tree | {"versions": {str(n): {"version": n % 3} for n in range(2500)}}, tmp_path / "model.pt")
+    counts, read_value = [], items._read_value
+    monkeypatch.setattr(items, "_read_value", lambda *given: counts.append(found := read_value(*given)) or found)
+
+    def root():
+        with Store().reader() as reader:
+            return comparable(TorchFiles(reader, verbatim).open(Store().file(str(tmp_path / "model.pt"))).root)
+
+    quick = root()
+    assert {type(found[0]) for found in counts if found} == (
+        {Opaque, dict} if verbatim else {StoredTensor, tuple, dict}
+    )
+    monkeypatch.setattr(archive, "_LARGE_PICKLE", 1 << 30)
+    assert quick == root()
+
+
+def test_model_files_with_the_first_ones_pickle_are_left_to_verify(tmp_path, monkeypatch):
+    monkeypatch.setattr(archive, "_LARGE_PICKLE", 1000)
+    model = Model.of_experts(30)
+    write_deepspeed(tmp_path, model, 3, 10)
+    checkpoint, name = ckptsvc.open(tmp_path), list(model.shapes)[7]
+    assert checkpoint.summary().not_checked == "9 model files with the same pickle as the first"
+    assert (checkpoint.read(name).ravel() == model.values(name)).all()
+    last, other = (tmp_path / "global_step3" / f"zero_pp_rank_{rank}_mp_rank_00_model_states.pt" for rank in (8, 1))
+    sound = last.read_bytes()
+
+    last.write_bytes(sound.replace(b"input_layernorm", b"input_layernorn"))
+    assert [finding.file for finding in ckptsvc.verify(tmp_path).findings] == [last.name]
+
+    def from_another_step():
+        torch.save(torch.load(other, map_location="cpu") | {"global_steps": 4}, last)
+
+    for spoil in (
+        from_another_step,
+        lambda: last.write_bytes(sound[:-1]),
+        lambda: last.write_bytes(other.read_bytes()),
+    ):
+        spoil()
+        with pytest.raises(ckptsvc.DamagedCheckpoint, match=last.name):
+            ckptsvc.open(tmp_path)

@@ -16,6 +16,7 @@ class StepFiles:
         self.opener = TorchFiles(reader)
         self.tensors = TensorReader(reader)
         self.used: list[File] = []
+        self.unread_count = 0  # of the used files of which only the pickle's checksum was read
         self._expected: dict[tuple[str, int | None], File] = {}
 
     def expect(self, named: Sequence[tuple[str, int | None]]) -> None:
@@ -28,7 +29,11 @@ class StepFiles:
         self.used.append(self._expected.get((path, rank)) or self.store.file(path, rank))
         return self.used[-1]
 
-    def open(self, path: str, rank: int | None = None) -> TorchFile:
-        source = self.opener.open(self.file(path, rank))
+    def open(self, path: str, rank: int | None = None, perhaps_like: TorchFile | None = None) -> TorchFile:
+        """Give `perhaps_like` if no tensor of the file is needed. It is not parsed if its pickle is that file's."""
+        file = self.file(path, rank)
+        alike = self.opener.open_if_alike(file, perhaps_like) if perhaps_like else None
+        self.unread_count += alike is not None
+        source = alike or self.opener.open(file)
         consistency.require_own_rank(source)
         return source

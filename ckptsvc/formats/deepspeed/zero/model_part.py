@@ -138,10 +138,11 @@ class ModelPart:
         first = self.model
         self._files.expect([(p, rank) for rank, paths in paths_by_rank.items() for p in paths if p != first.file.path])
         properties, model = [], first
+        usual = None if pieces and first.frozen_shapes else first.source  # frozen pieces have to be located
         for rank, paths in paths_by_rank.items():
             for path in paths:
                 if path != first.file.path:
-                    model = model.sibling(self._files.open(path, rank))
+                    model = model.sibling(self._files.open(path, rank, usual))
                     if model.lacks_metadata:
                         model.version = first.version
                 properties.append((model.file, consistency.model_properties(model)))
