@@ -80,5 +80,9 @@ def test_many_strips_are_not_all_compared(axis, tmp_path, monkeypatch):
     compared, overlaps = [], Box.overlaps
     monkeypatch.setattr(Box, "overlaps", lambda *boxes: compared.append(boxes) or overlaps(*boxes))
     order = slice(None, None, -1 if axis else 1)
-    tiled((200, 2)[order], [Tile.at((at, side)[order], strip) for at in range(200) for side in (0, 1)])
-    assert len(compared) <= 200
+    halves = [Tile.at((at, side)[order], strip) for at in range(200) for side in (0, 1)]
+    tiled((200, 2)[order], halves)
+    assert not compared  # a regular grid
+    whole = stored(np.zeros((1, 2)[order], np.int32), tmp_path / "whole", "plain")
+    tiled((201, 2)[order], [*halves, Tile.at((200, 0)[order], whole)])
+    assert len(compared) == 200
