@@ -11,6 +11,7 @@ from .formats import LeftOut, Step, open_source, open_step, runs_of, walk
 from .options import PathLike, as_path
 from .sorting import natural_key
 from .storage import Store
+from .storage.snapshot import Snapshot
 
 
 @dataclass(frozen=True)
@@ -49,14 +50,13 @@ def ls(root: PathLike) -> Listed:
     store = Store()
     path = store.absolute(as_path(root))
     left_out: list[LeftOut] = []
-    steps = (
-        list(walk(store, store.listing(path), left_out=left_out)) if store.is_folder(path) else [Step.at(store, path)]
-    )
+    seen = Snapshot(store, path)
+    steps = list(walk(seen, seen.listing(path), left_out=left_out)) if seen.is_folder(path) else [Step.at(store, path)]
     if not steps and not left_out:
         open_source(store, path)  # raises the error that says what is there instead
     steps.sort(key=lambda step: natural_key(step.path))
     runs = []
-    for run in runs_of((step.run_folder(store), step) for step in steps):
+    for run in runs_of((step.run_folder(seen), step) for step in steps):
         listed = sorted(
             (_describe(store, step, path) for step in run.steps), key=lambda s: -1 if s.step is None else s.step
         )

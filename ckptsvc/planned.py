@@ -17,8 +17,9 @@ from typing import NamedTuple, Protocol
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from .catalog import DType, SingleFile, Tensor
-from .reading import TensorReader
+from .reading import BLOCK_BYTES, TensorReader
 from .reading.coalescing import ElementRange, small_partition_count
+from .reading.source_order import SourceBlock, SourceOrder
 from .storage import File, urls
 
 
@@ -81,6 +82,26 @@ class CrcRecords(Protocol):
 
     def render_range(self, start: int, stop: int, crcs: Mapping[int, int]) -> Iterator[tuple[int, bytes]]:
         """At least the records that overlap these bytes of the file."""
+
+
+class Placement(NamedTuple):
+    """Where in a planned file some consecutive elements of an output's source go."""
+
+    output: PlannedTensor
+    offset: int
+
+    def blocks(self, position: int, stored: memoryview) -> Iterator[tuple[int, memoryview, int]]:
+        """For the source's bytes from `position` on: offsets in the file, their bytes, and the overflows of a cast."""
+        source, dtype = self.output.source.dtype, self.output.dtype
+        if source is dtype:
+            yield self.offset + position, stored, 0
+            return
+        from .reading.casts import cast
+
+        for at in range(0, len(stored), BLOCK_BYTES):
+            part = stored[at : at + BLOCK_BYTES]
+            out = memoryview(bytearray(len(part) // source.size * dtype.size))
+            yield self.offset + (position + at) // source.size * dtype.size, out, cast(part, source, out, dtype)
 
 
 @dataclass(frozen=True)
@@ -152,6 +173,31 @@ class PlannedFile:
             done = last
         out[done:] = bytes(len(out[done:]))
         return overflows
+
+    def in_source_order(self, wanted: range, block_size: int) -> Iterator[SourceBlock[Placement] | range]:
+        """Divides these bytes of the file into blocks of its source, and ranges that are left to `fill`."""
+        order: SourceOrder[Placement] = SourceOrder(self.from_bucket)
+        done = wanted.start
+
+        def left_to_fill(stop: int) -> Iterator[range]:
+            return (range(at, min(at + block_size, stop)) for at in range(done, stop, block_size))
+
+        for index in range(max(0, bisect_right(self.offsets, done) - 1), bisect_left(self.offsets, wanted.stop)):
+            output, offset = self.outputs[index], self.offsets[index]
+            size = output.dtype.size
+            first, last = (
+                -(-max(0, wanted.start - offset) // size),
+                min(output.entry.size, wanted.stop - offset) // size,
+            )
+            place = Placement(output, offset + first * size)
+            if first < last and order.add(place, output.source, output.start + first, output.start + last):
+                yield from left_to_fill(place.offset)
+                done = offset + last * size
+            if order.is_full:
+                yield from order.blocks()
+                order = SourceOrder(self.from_bucket)
+        yield from left_to_fill(wanted.stop)
+        yield from order.blocks()
 
     def _parts(self, start: int, stop: int) -> Iterator[tuple[Entry, ElementRange, int]]:
         """For each tensor in this byte range: the source elements needed, and the file offset of the first."""

@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
+from itertools import chain
 from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import numpy as np
@@ -19,16 +20,21 @@ from numpy.typing import DTypeLike, NDArray
 from ..catalog import Checksums, DType, Extent, Tensor
 from ..progress import Progress
 from ..reading import ChecksumVerifier, TensorReader, UnreadBytes
+from ..reading.casts import cast as cast_elements
 from ..reading.checksums import describe_mismatch
-from ..storage import File, Store
+from ..reading.source_order import REMOTE_THREADS, SourceBlock, SourceOrder
+from ..storage import File, Store, urls
 
 Array = NDArray[Any]
 Part = TypeVar("Part")
+Task = TypeVar("Task")
+Result = TypeVar("Result")
 
 # Large, because threads contend for the GIL after each numpy call, but small enough for the CPU caches.
 BLOCK_ELEMENTS = 1 << 19
 _BATCH_BYTES = 8 << 20  # a thread holds a whole batch in memory if its tensors have small partitions
 _BATCH_BLOCKS = 256
+_MOST_JOBS_AT_ONCE = 1 << 14
 _MAX_THREADS = 6  # each holds up to 20 MB of buffers
 
 
@@ -36,7 +42,8 @@ class Block:
     """Reads the elements `start` to `stop` of a job's tensors, for one thread. Arrays of one name share a buffer."""
 
     def __init__(self, tensors: TensorReader) -> None:
-        self._tensors = tensors
+        self.tensors = tensors
+        self.stored: memoryview | None = None  # the bytes of these elements of the job's only tensor, if already read
         self._buffers: dict[str, Array] = {}
         self.start = self.stop = 0
 
@@ -59,8 +66,14 @@ class Block:
         return self._fill(self.scratch(name, f"u{tensor.dtype.size}"), tensor, tensor.dtype)
 
     def _fill(self, out: Array, tensor: Tensor, dtype: DType) -> Array:
-        if len(out):
-            self._tensors.read_into(tensor, self.start, out.view(np.uint8).data, dtype)
+        if not len(out):
+            return out
+        if self.stored is None:
+            self.tensors.read_into(tensor, self.start, out.view(np.uint8).data, dtype)
+        elif dtype is tensor.dtype:
+            out.view(np.uint8).data[:] = self.stored
+        else:
+            cast_elements(self.stored, tensor.dtype, out.view(np.uint8).data, dtype)
         return out
 
 
@@ -109,6 +122,7 @@ class Scan:
     def __init__(self, store: Store, checksums: Mapping[File, Checksums], progress: Progress | None = None) -> None:
         self._store = store
         self._progress = progress
+        self._is_remote = any(urls.is_url(file.path) for file in checksums)
         self.verifier = _CollectingVerifier(checksums)
 
     def run(
@@ -118,14 +132,42 @@ class Scan:
         total = sum(t.numel * t.dtype.size for job in plan() for t in job.tensors) if self._progress else 0
         done = 0
         merged: Any = None
-        for batch, parts in self._measured(_batches(plan(), block_elements)):
-            for job_range, part in zip(batch, parts, strict=True):
+        for parts in self._in_threads(_measure_batch, _batches(plan(), block_elements)):
+            for job_range, part in parts:
                 merged = job_range.job.merge(merged, part) if job_range.start else part
                 done += job_range.size
                 if job_range.is_last:
                     yield cast(AnyJob, job_range.job), merged
             if self._progress is not None:
                 self._progress(done, total)
+
+    def run_in_source_order(self, plan: Callable[[], Iterable[AnyJob]]) -> Iterator[tuple[AnyJob, Any]]:
+        """As `run`, with larger reads, for jobs whose result is the same for any blocks merged in any order."""
+        total = sum(t.numel * t.dtype.size for job in plan() for t in job.tensors) if self._progress else 0
+        done = 0
+        pending = iter(plan())
+        while True:
+            order: SourceOrder[Job[Any]] = SourceOrder(self._is_remote)
+            jobs, others = [], []
+            for job in pending:
+                jobs.append(job)
+                if len(tensors := job.tensors) != 1 or not order.add(job, tensors[0], 0, tensors[0].numel):
+                    others.append(job)
+                if order.is_full or len(jobs) == _MOST_JOBS_AT_ONCE:
+                    break
+            if not jobs:
+                return
+            merged: dict[int, Any] = {}
+            tasks: Iterable[SourceBlock[Job[Any]] | list[_JobRange]]
+            tasks = chain(order.blocks(), _batches(others, BLOCK_ELEMENTS))
+            for parts in self._in_threads(_measure, tasks):
+                for job_range, part in parts:
+                    key = id(job_range.job)
+                    merged[key] = job_range.job.merge(merged[key], part) if key in merged else part
+                    done += job_range.size
+                if self._progress is not None:
+                    self._progress(done, total)
+            yield from ((job, merged[id(job)]) for job in jobs)
 
     def finish_all(self) -> list[Mismatch]:
         """Also reads and checks the extents that no job has touched."""
@@ -137,36 +179,51 @@ class Scan:
             self.verifier.finish(reader, unread)
         return sorted(self.verifier.mismatches, key=lambda found: (found.file.rank or 0, found.file.path, found.extent))
 
-    def _measured(self, batches: Iterable[list[_JobRange]]) -> Iterator[tuple[list[_JobRange], list[Any]]]:
+    def _in_threads(self, measure: Callable[[Task, Block], Result], tasks: Iterable[Task]) -> Iterator[Result]:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        thread_count = min(cores, _MAX_THREADS)
+        thread_count = REMOTE_THREADS if self._is_remote else min(cores, _MAX_THREADS)
         own = threading.local()
 
-        def measure(batch: list[_JobRange]) -> tuple[list[_JobRange], list[Any]]:
+        def run(task: Task) -> Result:
             if not hasattr(own, "block"):
-                own.tensors = TensorReader(readers.enter_context(self._store.reader(thread_count)), self.verifier)
-                own.block = Block(own.tensors)
-            own.tensors.expect(
-                (tensor, job_range.start, job_range.stop) for job_range in batch for tensor in job_range.job.tensors
-            )
-            parts = []
+                own.block = Block(TensorReader(readers.enter_context(self._store.reader(thread_count)), self.verifier))
             with np.errstate(all="ignore"):
-                for job_range in batch:
-                    own.block.start, own.block.stop = job_range.start, job_range.stop
-                    parts.append(job_range.job.measure(own.block))
-            return batch, parts
+                return measure(task, own.block)
 
-        pending: deque[Future[tuple[list[_JobRange], list[Any]]]] = deque()
+        pending: deque[Future[Result]] = deque()
         with ExitStack() as readers, ThreadPoolExecutor(thread_count, "scan") as pool:
             try:
-                for batch in batches:
-                    pending.append(pool.submit(measure, batch))
+                for task in tasks:
+                    pending.append(pool.submit(run, task))
                     if len(pending) > 3 * thread_count:
                         yield pending.popleft().result()
                 while pending:
                     yield pending.popleft().result()
             finally:
                 pool.shutdown(cancel_futures=True)
+
+
+def _measure(task: SourceBlock[Job[Any]] | list[_JobRange], block: Block) -> list[tuple[_JobRange, Any]]:
+    if isinstance(task, list):
+        return _measure_batch(task, block)
+    parts = []
+    for job, position, data in block.tensors.read_block(task):
+        size = job.tensors[0].dtype.size
+        for at in range(0, len(data), BLOCK_ELEMENTS * size):
+            block.stored = stored = data[at : at + BLOCK_ELEMENTS * size]
+            block.start, block.stop = (position + at) // size, (position + at + len(stored)) // size
+            parts.append((_JobRange(job, block.start, block.stop, len(stored), False), job.measure(block)))
+    block.stored = None
+    return parts
+
+
+def _measure_batch(batch: list[_JobRange], block: Block) -> list[tuple[_JobRange, Any]]:
+    block.tensors.expect((tensor, start, stop) for job, start, stop, _, _ in batch for tensor in job.tensors)
+    parts = []
+    for job_range in batch:
+        block.start, block.stop = job_range.start, job_range.stop
+        parts.append((job_range, job_range.job.measure(block)))
+    return parts
 
 
 def _batches(jobs: Iterable[Job[Any]], block_elements: int) -> Iterator[list[_JobRange]]:

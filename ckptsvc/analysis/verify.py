@@ -16,6 +16,7 @@ from .scan import Mismatch, Scan
 from .value_checks import ValueCheck, ValueFindings
 
 _ADVICE = "Copy it again from where it was saved, or use another step."
+_MOST_UNUSED_AT_ONCE = 4096  # checksums and tensors
 
 
 def verify_source(store: Store, source: Source, progress: Progress | None = None) -> Verification:
@@ -26,7 +27,7 @@ def verify_source(store: Store, source: Source, progress: Progress | None = None
     findings: list[Finding] = []
     tensor_count = unused_bytes = 0
     try:
-        for check, tallies in scan.run(lambda: chain.from_iterable(map(ValueCheck.all_of, catalog.stored))):
+        for check, tallies in scan.run_in_source_order(lambda: _value_checks(catalog)):
             values.add(check, tallies)
             tensor_count += 1
         findings += _checksum_findings(catalog, scan.finish_all())
@@ -52,6 +53,10 @@ def verify_source(store: Store, source: Source, progress: Progress | None = None
     )
 
 
+def _value_checks(catalog: Catalog) -> Iterator[ValueCheck]:
+    return chain.from_iterable(map(ValueCheck.all_of, catalog.stored))
+
+
 def _check_unused(
     store: Store,
     unused: Iterable[UnusedData | DamagedCheckpoint],
@@ -61,20 +66,39 @@ def _check_unused(
 ) -> int:
     """Add the findings for data that is not in the catalog. Returns the number of bytes checked."""
     checked = 0
-    for found in unused:
-        if isinstance(found, DamagedCheckpoint):
-            findings += findings_of(found, [folder])
-            continue
-        scan = Scan(store, {found.file: found.checksums})
+    for together in _in_groups(unused):
+        findings += (
+            f for found in together if isinstance(found, DamagedCheckpoint) for f in findings_of(found, [folder])
+        )
+        files = [found for found in together if not isinstance(found, DamagedCheckpoint)]
+        scan = Scan(store, {found.file: found.checksums for found in files})
+        floats = [tensor for found in files for tensor in found.floats]
         checks = [
             ValueCheck(Parameter("", "unknown", tensor), keys[-1] if keys else "", tensor, (), None)
-            for keys, tensor, _ in found.floats
+            for keys, tensor, _ in floats
         ]
-        for (_, tallies), unused_tensor in zip(scan.run(checks.__iter__), found.floats, strict=True):
+        for (_, tallies), unused_tensor in zip(scan.run(checks.__iter__), floats, strict=True):
             values.add_unused(unused_tensor, tallies)
         findings += (_checksum_finding(mismatch, folder, [], []) for mismatch in scan.finish_all())
-        checked += scan.verifier.checked_bytes
+        checked += scan.verifier.checked_bytes + sum(found.checked_bytes for found in files)
     return checked
+
+
+def _in_groups(unused: Iterable[UnusedData | DamagedCheckpoint]) -> Iterator[list[UnusedData | DamagedCheckpoint]]:
+    """Files are checked many at a time, so that a bucket is not asked for one after another."""
+    group: list[UnusedData | DamagedCheckpoint] = []
+    files: set[File] = set()
+    size = 0
+    for found in unused:
+        if group and (isinstance(found, DamagedCheckpoint) or found.file in files or size > _MOST_UNUSED_AT_ONCE):
+            yield group
+            group, files, size = [], set(), 0
+        group.append(found)
+        if not isinstance(found, DamagedCheckpoint):
+            files.add(found.file)
+            size += len(found.checksums) + len(found.floats)
+    if group:
+        yield group
 
 
 def _checksum_findings(catalog: Catalog, mismatches: Sequence[Mismatch]) -> Iterator[Finding]:

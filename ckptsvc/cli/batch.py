@@ -22,10 +22,11 @@ from ..wording import byte_size, counted, inert
 from . import arguments, export, terminal
 
 if TYPE_CHECKING:
-    from ..jobs.batch import Batch, Watch
+    from ..jobs.batch import Batch
     from ..jobs.database import Database
     from ..jobs.model import Item
     from ..jobs.runner import Runner
+    from ..jobs.watch import Watch
 
 
 def register(commands: arguments.Commands) -> None:
@@ -45,9 +46,10 @@ def register(commands: arguments.Commands) -> None:
 
 
 def _batch(args: Namespace) -> None:
-    from ..jobs.batch import Batch, Watch
+    from ..jobs.batch import Batch
     from ..jobs.database import Database, default_folder
     from ..jobs.runner import Runner
+    from ..jobs.watch import Watch
     from ..jobs.worker import WorkerSettings
 
     if args.workers < 1 or not 0 < args.interval < 1e6:

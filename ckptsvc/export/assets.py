@@ -19,6 +19,7 @@ from ..formats.safetensors.header import read_header
 from ..options import ExportOptions
 from ..planned import PlannedFile
 from ..storage import File, Store
+from ..storage.snapshot import Snapshot
 from ..transforms import Configs
 from ..transforms.base import Config, is_diffusers, setting
 from ..wording import option, some
@@ -80,7 +81,8 @@ class Assets:
 
 def find_assets(store: Store, folders: Sequence[str], options: ExportOptions, base_dirs: Sequence[str] = ()) -> Assets:
     """`folders` are those beside the checkpoint, nearest first. `assets_from` comes before them, and the base after."""
-    search = _Search(store)
+    # One listing of the step's folder, and one of the run's, tell which of their subfolders exist.
+    search = _Search(Snapshot(store))
     given = None if options.assets_from is None else store.absolute(options.assets_from, with_weights=False)
     if given is not None:
         search.add_folder(given, has_this_step=given in folders[:1])

@@ -7,10 +7,12 @@ import os
 import threading
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from itertools import chain, islice
 
-from ..planned import CrcRecords, PlannedFile
+from ..planned import CrcRecords, Placement, PlannedFile
 from ..progress import Progress
 from ..reading import BLOCK_BYTES, ChecksumVerifier, TensorReader
+from ..reading.source_order import REMOTE_THREADS, SourceBlock
 from ..storage import Reader, Store, writing
 from ..storage.output_files import OutputFile, open_output
 from ..storage.transaction import Transaction
@@ -80,26 +82,46 @@ class ThreadExecutor:
     def write_range(self, file: PlannedFile, wanted: range, output: OutputFile) -> dict[int, int]:
         """Returns the range's partial CRCs. The calling thread works too, so that Ctrl-C reaches it between blocks."""
         block_size, max_threads = self._block_size_and_threads(file)
-        offsets = wanted[::block_size]
-        pending = iter(offsets)
-        thread_count = min(len(offsets), max_threads) or 1
+        pending: Iterator[SourceBlock[Placement] | range] = file.in_source_order(wanted, block_size)
+        first = list(islice(pending, max_threads))
+        thread_count, pending = len(first) or 1, chain(first, pending)
         failures: list[BaseException] = []
         crcs: dict[int, int] = defaultdict(int)
         lock = threading.Lock()
 
+        def take() -> SourceBlock[Placement] | range | None:
+            with lock:
+                return None if failures else next(pending, None)
+
+        def put(offset: int, block: memoryview) -> int:
+            for index, crc in file.partial_crcs(offset, block):
+                with lock:
+                    crcs[index] ^= crc
+            output.write(offset, block)
+            return len(block)
+
+        def scatter(block: SourceBlock[Placement], tensors: TensorReader) -> None:
+            size, overflows = 0, Counter[str]()
+            for place, position, stored in tensors.read_block(block):
+                for offset, data, overflowed in place.blocks(position, stored):
+                    size += put(offset, data)
+                    if overflowed:
+                        overflows[place.output.entry.name] += overflowed
+            self._state.advance(size, overflows)
+
         def work() -> None:
-            buffer = memoryview(bytearray(min(block_size, len(wanted))))
+            buffer = memoryview(b"")
             try:
                 with self._store.reader(thread_count) as reader:
                     tensors = self._tensor_reader(file, reader)
-                    while not failures and (offset := next(pending, None)) is not None:
-                        block = buffer[: wanted.stop - offset]
-                        overflows = file.fill(offset, block, tensors)
-                        for index, crc in file.partial_crcs(offset, block):
-                            with lock:
-                                crcs[index] ^= crc
-                        output.write(offset, block)
-                        self._state.advance(len(block), overflows)
+                    while (task := take()) is not None:
+                        if not isinstance(task, range):
+                            scatter(task, tensors)
+                            continue
+                        if len(buffer) < len(task):
+                            buffer = memoryview(bytearray(len(task)))
+                        overflows = file.fill(task.start, buffer[: len(task)], tensors)
+                        self._state.advance(put(task.start, buffer[: len(task)]), overflows)
             except BaseException as failure:
                 failures.append(failure)
 
@@ -169,10 +191,10 @@ class ThreadExecutor:
 
     def _block_size_and_threads(self, file: PlannedFile) -> tuple[int, int]:
         if file.from_bucket:
-            return _BUCKET_BLOCK_BYTES, _BUCKET_THREADS
+            return _BUCKET_BLOCK_BYTES // 2, REMOTE_THREADS
         if file.small_partitions_per_tensor < _MANY_PARTITIONS:
             return BLOCK_BYTES, self._max_threads
-        # Each block needs a read from every rank. Joining the pieces holds the GIL, so more threads do not help.
+        # Joining small partitions holds the GIL, so more threads do not help.
         return _MANY_PARTITIONS_BLOCK_BYTES, min(self._max_threads, 2)
 
 

@@ -110,6 +110,7 @@ class UnusedData(NamedTuple):
     file: File
     checksums: Checksums
     floats: list[UnusedTensor]  # the float tensors among them
+    checked_bytes: int = 0  # further bytes, which the format has found intact
 
 
 class Format(ABC):

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import os
-import time
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from .. import conversion
 from ..errors import CkptsvcError, DamagedCheckpoint, NotFound, UsageError
-from ..export.assets import find_assets, is_module_folder
+from ..export.assets import is_module_folder
 from ..export.destination import Destination
 from ..export.inputs import find_inputs
 from ..export.write import WriteOptions
@@ -17,15 +16,13 @@ from ..formats import Step, one_model_of_each, walk
 from ..options import ExportOptions
 from ..sorting import natural_key
 from ..storage import Store, urls
+from ..storage.snapshot import Snapshot
 from . import versions
 from .database import Database
 from .model import Item, Result
 
 # A step gives these errors while its trainer is writing or deleting it.
 _INCOMPLETE = (DamagedCheckpoint, NotFound)
-# Errors that may go away although the step does not change.
-_TEMPORARY = ("no_space", "output_error", "bucket_error", "cluster_error", "worker_died", "read_failed")
-_RETRY_SECONDS = 60
 
 Status = Literal["due", "skipped", "waiting", "failed"]
 
@@ -45,19 +42,19 @@ class Batch:
                 f"{self.output} is the folder with the checkpoints. Write to another folder, or to a subfolder."
             )
 
-    def steps(self) -> list[Step]:
+    def steps(self, store: Snapshot | None = None) -> list[Step]:
         """In the order of their paths and numbers, without the batch's own output or its base."""
-        store = Store()
+        store = store or Snapshot(Store(), self.root)
         if store.exists(self.root) and not store.is_folder(self.root):
             raise UsageError(f"{self.root} is a file. Give batch a folder, or use convert.")
         below_root = urls.lies_in(self.output, self.root)
-        base = self.options.base
+        base, output = self.options.base, os.path.join(store.resolved(self.output), "")
         steps = [
             step
             for step in walk(store, store.listing(self.root))
-            if not (below_root and urls.lies_in(step.path, self.output))
+            if not (below_root and f"{store.resolved(step.path)}/".startswith(output))
             and not (step.path != self.root and is_module_folder(store, step.path))  # exported with its model
-            and not (base and urls.resolved(step.path) == urls.resolved(base))
+            and not (base and store.resolved(step.path) == store.resolved(base))
             and (self.tag is None or self.tag.strip("/") in self._name(step).split("/"))
             and (self.number is None or step.number(store) == self.number)
         ]
@@ -97,47 +94,6 @@ class Batch:
 
     def _name(self, step: Step) -> str:
         return step.tag if step.path == self.root else os.path.relpath(step.path, self.root)
-
-
-class Watch:
-    """Follows a live run for `batch --watch`."""
-
-    def __init__(self, batch: Batch) -> None:
-        self._batch = batch
-        self._seen: dict[str, object] = {}
-        self._handled: dict[str, object] = {}
-        self._retry_at: dict[str, float] = {}
-
-    def retry_if_temporary(self, item: Item) -> None:
-        if item.result.code in _TEMPORARY:
-            self._retry_at[item.source] = time.monotonic() + _RETRY_SECONDS
-
-    def poll(self) -> list[Step]:
-        """The new or changed steps whose files have stayed the same since the previous call."""
-        store, before, self._seen = Store(), self._seen, {}
-        for path in [path for path, at in self._retry_at.items() if at <= time.monotonic()]:
-            del self._retry_at[path], self._handled[path]
-        try:
-            steps = self._batch.steps()
-        except NotFound:  # the run has not saved yet
-            return []
-        for step in steps:
-            shards = [store.stamp(folder, nested=True) for folder in self._other_nodes(step)]
-            try:
-                found = find_assets(store, step.asset_dirs(store), self._batch.options)
-                assets = sorted(found.files.items())
-            except CkptsvcError:
-                assets = []
-            self._seen[step.path] = step.stamp(store), shards, assets
-        stable = {
-            path: stamp for path, stamp in self._seen.items() if before.get(path) == stamp != self._handled.get(path)
-        }
-        self._handled |= stable
-        return [step for step in steps if step.path in stable]
-
-    def _other_nodes(self, step: Step) -> list[str]:
-        tails = (step.tag, os.path.join(os.path.basename(os.path.dirname(step.path)), step.tag))
-        return [os.path.join(folder, tail) for folder in self._batch.options.shard_dirs for tail in tails]
 
 
 def _failed(item: Item, error: CkptsvcError) -> Item:

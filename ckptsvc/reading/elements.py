@@ -19,6 +19,7 @@ from .checksums import ChecksumVerifier
 from .coalescing import ElementRange, coalesce
 from .computed import Computed, PreparedArrays
 from .read_ahead import LONG_RUN_BYTES, ReadAheadCache, run_numel, segments_of
+from .source_order import Key, SourceBlock
 
 if TYPE_CHECKING:
     from .operands import Operands
@@ -46,6 +47,10 @@ class TensorReader:
         for read in coalesced:
             for elements, data in read.gather(self._read_bytes):
                 self._coalesced.setdefault(id(elements[0]), []).append((elements, data))
+
+    def read_block(self, block: SourceBlock[Key]) -> Iterator[tuple[Key, int, memoryview]]:
+        """The block's pieces, as stored. Their data is valid until the next call."""
+        return block.pieces(self.reader.read_all(block.ranges()), self._count)
 
     def read_into(self, tensor: Tensor, start: int, out: memoryview, dtype: DType) -> int:
         """Fill the bytes of `out` with elements from `start` on. Returns how many finite ones became infinite."""
@@ -135,8 +140,11 @@ class TensorReader:
 
     def _read_bytes(self, file: File, offset: int, out: memoryview) -> None:
         self.reader.read_into(file, offset, out)
+        self._count(file, offset, out)
+
+    def _count(self, file: File, offset: int, data: memoryview) -> None:
         if self._verifier is not None:
-            self._verifier.count(file, offset, out)
+            self._verifier.count(file, offset, data)
             self._verifier.limit_memory(self.reader)
 
     def _prefetch(self, ranges: Iterable[ElementRange]) -> None:

@@ -24,6 +24,7 @@ from ..jobs import versions
 from ..options import OPTIONS, ExportOptions, as_tuple
 from ..sorting import natural_key
 from ..storage import Store, urls
+from ..storage.snapshot import Snapshot
 from ..wording import front_end
 from .cache import LRUCache
 
@@ -49,7 +50,10 @@ class Entry:
 
 def checkpoint_id(path: str) -> str:
     """A readable slug and a hash. Both depend only on the real path. Valid as a Hugging Face repository id."""
-    real = urls.resolved(path)
+    return _id_of(urls.resolved(path))
+
+
+def _id_of(real: str) -> str:
     slug = re.sub(r"[^A-Za-z0-9_]+", "-", "/".join(real.split(os.sep)[-3:]))[-_LONGEST_SLUG:].strip("-_")
     return f"{slug or 'checkpoint'}-{hashlib.sha256(os.fsencode(real)).hexdigest()[:10]}"
 
@@ -191,7 +195,7 @@ class Registry:
             self._scanned_at, self._pause = began, cost / _RESCAN_COST_SHARE if cost > _QUICK_SCAN_SECONDS else 0
 
     def _entries_under(self, root: str) -> list[Entry]:
-        store = self.store
+        store = Snapshot(self.store, root)
         left_out: list[LeftOut] = []
         try:
             steps = (
@@ -207,10 +211,10 @@ class Registry:
             return self._found.get(root, [])
 
         def name(path: str) -> str:
-            return os.fsencode(os.path.relpath(path, os.path.dirname(root))).decode(errors="replace")
+            return os.fsencode(os.path.basename(root) + path.removeprefix(root)).decode(errors="replace").lstrip("/")
 
         self._left_out[root] = {name(other.path): other.reason for other in left_out}
-        return [Entry(checkpoint_id(step.path), name(step.path), step) for step in steps]
+        return [Entry(_id_of(store.resolved(step.path)), name(step.path), step) for step in steps]
 
 
 def _size_of_source(source: Source) -> int:
@@ -243,14 +247,22 @@ class Run:
 class Runs:
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
-        self._run_folder = lru_cache(_RUN_FOLDERS_KEPT)(partial(Step.run_folder, store=registry.store))
+        self._run_folders: dict[Step, str] = {}
         self._run_id = lru_cache(_RUN_FOLDERS_KEPT)(checkpoint_id)
 
     def all(self) -> list[Run]:
         """In the order of their first steps."""
         entries = {entry.step: entry for entry in self._registry.entries()}
+        known, registry = self._run_folders, self._registry
+        stores = {root: Snapshot(registry.store, root) for root in registry.roots}
+
+        def run_folder(step: Step) -> str:
+            root = next((root for root in stores if step.path.startswith(f"{root}/")), None)
+            return known.get(step) or step.run_folder(registry.store if root is None else stores[root])
+
+        self._run_folders = folders = {step: run_folder(step) for step in entries}
         runs = []
-        for run in runs_of((self._run_folder(step), step) for step in entries):
+        for run in runs_of((folder, step) for step, folder in folders.items()):
             first = entries[run.steps[0]]
             name = first.name.rsplit("/", first.step.path.removeprefix(run.folder).count("/"))[0]
             name += os.fsencode(run.path.removeprefix(run.folder)).decode(errors="replace")

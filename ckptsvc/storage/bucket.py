@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
-from ..errors import CkptsvcError, NotFound, OutputError, UsageError
+from ..errors import AccessDenied, CkptsvcError, NotFound, OutputError, UsageError
 from ..wording import option
 from . import urls
 from .files import File, Listing, changed, damaged
@@ -74,7 +74,7 @@ class Bucket:
         return False
 
     def listing(self, path: str) -> Listing:
-        files, folders = self._entries(path)
+        files, folders = self.entries(path)
         if _key(path) and not files and not folders:
             raise NotFound(f"{path} does not exist. Check the path.", "checkpoint_not_found")
         return Listing(path, tuple(sorted(file.name for file in files)), tuple(sorted(folders)))
@@ -88,7 +88,7 @@ class Bucket:
         return None if (meta := self._head(path)) is None else meta["size"]
 
     def state(self, path: str, nested: bool) -> object:
-        files, folders = self._entries(path)
+        files, folders = self.entries(path)
         meta = None if files or folders else self._head(path)
         if nested and folders:
             with contextlib.suppress(_OddKey):
@@ -98,6 +98,17 @@ class Bucket:
     def files_below(self, path: str) -> list[File]:
         with self._explaining(path):
             return [_file(f"{self._url}/{meta['path']}", meta) for meta in self._client.list(_key(path)).collect()]
+
+    def few_files_below(self, path: str, most: int) -> list[File]:
+        """Nothing if there are more than `most`, or if some of them cannot be listed."""
+        files: list[File] = []
+        with contextlib.suppress(AccessDenied), self._explaining(path, missing_is_fault=True):
+            for page in self._client.list(_key(path) or None, chunk_size=1000):
+                files += (_file(f"{self._url}/{meta['path']}", meta) for meta in page)
+                if len(files) > most:
+                    return []
+            return files
+        return []
 
     def fetch(self, file: File, start: int, stop: int) -> memoryview:
         """Each answer names the version that it is from, so bytes of two versions never mix."""
@@ -180,7 +191,7 @@ class Bucket:
             return self._client.head(_key(path)) if _key(path) else None
         return None
 
-    def _entries(self, path: str) -> tuple[list[File], list[str]]:
+    def entries(self, path: str) -> tuple[list[File], list[str]]:
         key = _key(path)
         with self._explaining(path, missing_is_fault=True):
             result = self._client.list_with_delimiter(key or None)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import dropwhile
 from typing import NamedTuple, TypeVar
 
 from .bucket import bucket_of
@@ -15,6 +16,8 @@ R = TypeVar("R")
 
 _PAGE = 8 << 10  # headers and single values are read by the page, which often holds the next one too
 _PAGES_KEPT = 256
+_LARGEST_WHOLE_FILE = 256 << 10  # a request for all of it takes no longer than one for a page
+_WHOLE_FILE_BYTES_KEPT = 16 << 20
 _LARGEST_GAP = 4 << 10
 _LARGEST_REQUEST = 2 << 20
 _LARGEST_SMALL_REQUEST = 128 << 10
@@ -33,6 +36,16 @@ def at_once(request: Callable[[T], R], arguments: Iterable[T]) -> list[R]:
     return list(_small_requests.map(request, arguments))
 
 
+def fetch_each(ranges: Sequence[tuple[File, int, int]]) -> list[memoryview]:
+    """One request for each (file, offset, size)."""
+
+    def fetch(wanted: tuple[File, int, int]) -> memoryview:
+        file, offset, size = wanted
+        return bucket_of(file.path).fetch(file, offset, offset + size)
+
+    return [fetch(ranges[0])] if len(ranges) == 1 else at_once(fetch, ranges)
+
+
 class Span(NamedTuple):
     file: File
     start: int
@@ -49,10 +62,12 @@ class BucketReader:
         self._guessed = _Fetched([])
         self._guesser = _Guesser()
         self._pages: dict[tuple[File, int], memoryview] = {}
+        self._small_files = _SmallFiles()
 
     def expect(self, files: Sequence[File]) -> None:
         """A hint that these are opened next, in this order."""
-        self._guesser.expect(files)
+        self._small_files.expect([file for file in files if 0 < file.size <= _LARGEST_WHOLE_FILE])
+        self._guesser.expect([file for file in files if file.size > _LARGEST_WHOLE_FILE])
 
     def prefetch(self, ranges: Sequence[tuple[File, int, int]]) -> None:
         """Replaces what was prefetched before, unless that has it all."""
@@ -69,7 +84,11 @@ class BucketReader:
         if not buffer:
             return
         span = Span(file, offset, offset + len(buffer))
-        if (held := self._prefetched.get(span) or self._guess(span)) is not None:
+        if (held := self._prefetched.get(span)) is not None:
+            buffer[:] = held
+        elif file.size <= _LARGEST_WHOLE_FILE:
+            buffer[:] = self._small_files.get(file)[span.start : span.stop]
+        elif (held := self._guess(span)) is not None:
             buffer[:] = held
         elif span.size > _PAGE:
             _fetch_all([(span, buffer)])
@@ -90,6 +109,34 @@ class BucketReader:
             start = number * _PAGE
             self._pages[file, number] = bucket_of(file.path).fetch(file, start, min(start + _PAGE, file.size))
         return self._pages[file, number]
+
+
+class _SmallFiles:
+    """Each is fetched whole, together with those that are expected after it."""
+
+    def __init__(self) -> None:
+        self._held: dict[File, memoryview] = {}
+        self._expected: dict[File, None] = {}  # in order, and only until it has been fetched
+
+    def expect(self, files: Sequence[File]) -> None:
+        self._expected = dict.fromkeys(file for file in files if file not in self._held)
+
+    def get(self, file: File) -> memoryview:
+        if file not in self._held:
+            wanted: list[File] = []
+            room = _WHOLE_FILE_BYTES_KEPT // 2
+            for other in dropwhile(file.__ne__, self._expected):
+                if (room := room - other.size) < 0 or len(wanted) == _MOST_FILES_GUESSED:
+                    break
+                wanted.append(other)
+            for other in wanted:
+                del self._expected[other]
+            wanted = wanted or [file]
+            self._held.update(zip(wanted, fetch_each([(other, 0, other.size) for other in wanted]), strict=True))
+            size = sum(other.size for other in self._held)
+            while size > _WHOLE_FILE_BYTES_KEPT or len(self._held) > _PAGES_KEPT:
+                size -= len(self._held.pop(next(iter(self._held))))
+        return self._held[file]
 
 
 class _Guesser:

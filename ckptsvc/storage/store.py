@@ -36,7 +36,7 @@ class Store:
         return other
 
     def allows(self, path: str) -> bool:
-        return self.roots is None or os.path.join(urls.resolved(path), "").startswith(self.roots)
+        return self.roots is None or f"{self.resolved(path)}/".startswith(self.roots)
 
     def absolute(self, path: str, *, with_weights: bool = True) -> str:
         """A model on the Hugging Face Hub is downloaded first. A store with roots never downloads."""
@@ -121,12 +121,18 @@ def _place(path: str) -> Disk | Bucket:
     return bucket_of(path)
 
 
+def _require_inside(file: File, offset: int, size: int) -> None:
+    if offset < 0 or offset + size > file.size:
+        raise damaged(file, f"is cut short: it ends at byte {file.size:,}, before its data does", "file_cut")
+
+
 class Reader:
     """Positioned reads. For one thread at a time."""
 
     def __init__(self, most_open: int, confine: Callable[[str], None] | None = None) -> None:
         self._disk = DiskReader(most_open, confine)
         self._buckets: BucketReader | None = None
+        self._buffer = memoryview(b"")
 
     def __enter__(self) -> Reader:
         return self
@@ -150,14 +156,29 @@ class Reader:
             self._bucket_reader().prefetch([first, *(other for other in pending if urls.is_url(other[0].path))])
 
     def read_into(self, file: File, offset: int, buffer: memoryview) -> None:
-        if offset < 0 or offset + len(buffer) > file.size:
-            raise damaged(file, f"is cut short: it ends at byte {file.size:,}, before its data does", "file_cut")
+        _require_inside(file, offset, len(buffer))
         if type(file) is Decompressed:
             from . import zstd
 
             zstd.read_into(file, offset, buffer, self.read)
             return
         (self._bucket_reader() if urls.is_url(file.path) else self._disk).read_into(file, offset, buffer)
+
+    def read_all(self, ranges: Sequence[tuple[File, int, int]]) -> list[memoryview]:
+        """The bytes of each (file, offset, size), valid until the next call. A bucket is asked for all at once."""
+        if ranges and all(urls.is_url(file.path) and type(file) is not Decompressed for file, _, _ in ranges):
+            from .bucket_reader import fetch_each
+
+            for wanted in ranges:
+                _require_inside(*wanted)
+            return fetch_each(ranges)
+        if len(self._buffer) < (total := sum(size for _, _, size in ranges)):
+            self._buffer = memoryview(bytearray(total))
+        found, done = [], 0
+        for file, offset, size in ranges:
+            found.append(self._buffer[done : (done := done + size)])
+            self.read_into(file, offset, found[-1])
+        return found
 
     def confirm(self) -> None:
         """Raise if a file has been replaced or removed. Reads alone go on with the old one while it is held open."""

@@ -6,6 +6,8 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from zlib_ng.zlib_ng import crc32
+
 from ... import limits
 from ...catalog import Catalog, Checksums, Extent
 from ...errors import CkptsvcError, DamagedCheckpoint
@@ -16,6 +18,7 @@ from ..torchfile import StoredTensor, TorchFiles, zipdir
 from .files.names import is_shard_name, rank_in
 
 _DEEPEST_KEY = 12
+_LARGEST_CHECKED_AT_ONCE = 256 << 10
 
 
 def find_damage(store: Store, step: Listing, on_one_node: bool) -> Iterator[DamagedCheckpoint]:
@@ -48,16 +51,29 @@ def unused_data(
     with store.reader() as reader:
         opener = TorchFiles(reader)
         entries: list[File | str] = [*used, *unopened]
+        reader.expect(used)
         for entry in entries:
             try:
                 file = entry if isinstance(entry, File) else _opened(store, opener, entry)
                 extents = dict(_unlisted(file, reader, checked.get(file) or Checksums(())))
-                checksums = Checksums(extents)
-                yield UnusedData(file, checksums, _floats(opener, file, checksums) if any(extents.values()) else [])
+                intact = {
+                    extent
+                    for extent, is_tensor in extents.items()
+                    if not is_tensor and _is_intact(file, extent, reader)
+                }
+                checksums = Checksums(extents.keys() - intact)
+                floats = _floats(opener, file, checksums) if any(extents.values()) else []
+                yield UnusedData(file, checksums, floats, sum(extent.stop - extent.start for extent in intact))
             except DamagedCheckpoint as error:
                 if error.code == "checkpoint_changed":
                     raise
                 yield error
+
+
+def _is_intact(file: File, extent: Extent, reader: Reader) -> bool:
+    """Small members are checked at once: a bucket has just sent them with their headers."""
+    size = extent.stop - extent.start
+    return size <= _LARGEST_CHECKED_AT_ONCE and crc32(reader.read(file, extent.start, size)) == extent.crc
 
 
 def _opened(store: Store, opener: TorchFiles, path: str) -> File:

@@ -9,7 +9,8 @@ from itertools import islice
 
 from ...catalog import Catalog
 from ...errors import CkptsvcError, DamagedCheckpoint, NotFound, UsageError
-from ...storage import Listing, Store
+from ...storage import Listing, Store, urls
+from ...storage.snapshot import Snapshot
 from ...wording import option, some
 from ..base import DEFAULT_READ_OPTIONS, ReadOptions
 from ..errors import DEFAULT_KEY, other_models_warning
@@ -106,10 +107,11 @@ class _Run:
         path = store.absolute(path)
         if os.path.basename(path) in (LATEST, LATEST_ITERATION) and not store.is_folder(path):
             path = os.path.dirname(path)
-        self._store, self._path, self._options = store, path, options
-        is_folder = store.is_folder(path)
-        self._listing = store.listing(path) if is_folder else Listing(path, (), ())
-        self.steps = steps_in(store, self._listing) if is_folder else [Step.at(store, path)]
+        seen = Snapshot(store, path)
+        self._store, self._path, self._options = seen if urls.is_url(path) else store, path, options
+        is_folder = seen.is_folder(path)
+        self._listing = seen.listing(path) if is_folder else Listing(path, (), ())
+        self.steps = steps_in(seen, self._listing) if is_folder else [Step.at(store, path)]
         self._is_step = not is_folder or [step.path for step in self.steps] == [path]
 
     def open_default(self) -> Source:

@@ -6,8 +6,9 @@ import subprocess
 import pytest
 
 import ckptsvc
-from ckptsvc.jobs.batch import Batch, Watch
+from ckptsvc.jobs.batch import Batch
 from ckptsvc.jobs.model import Item, Result
+from ckptsvc.jobs.watch import Watch
 from ckptsvc.options import ExportOptions
 from tests.support.brake import Brake
 from tests.support.cases import Case, assert_export_is, assert_same_tensors, load_export, tree
@@ -143,7 +144,7 @@ def test_watch_converts_each_step_once_it_is_complete(run, out, tmp_path):
 
 @pytest.mark.parametrize(("code", "again"), [("no_space", True), ("weights_missing", False)])
 def test_a_watch_retries_a_step_after_a_temporary_error(code, again, run, out, monkeypatch):
-    monkeypatch.setattr("ckptsvc.jobs.batch._RETRY_SECONDS", 0)
+    monkeypatch.setattr("ckptsvc.jobs.watch._RETRY_SECONDS", 0)
     write_run(run, SHAPES, 2, 2)
     watch = Watch(Batch(str(run), str(out), ExportOptions()))
     before, (step,), after = watch.poll(), watch.poll(), watch.poll()
