@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import os
 import threading
 from collections.abc import AsyncIterator
 from itertools import takewhile
@@ -38,6 +39,7 @@ def create_app(settings: Settings) -> FastAPI:
     job_service = open_job_service(settings, registry, monitor.item_ended)
     monitor.gauge("downloads_active", "Downloads in progress.", lambda: downloads.active)
     if isinstance(job_service, JobService):
+        registry.save_catalogs_in(os.path.join(job_service.database.folder, "catalogs"))
         count = job_service.database.count_items
         monitor.gauge("job_items_queued", "Items that wait for a worker.", lambda: count("queued"))
         monitor.gauge("job_items_running", "Items being converted.", lambda: count("running"))

@@ -27,6 +27,7 @@ from ..storage import Store, urls
 from ..storage.snapshot import Snapshot
 from ..wording import front_end
 from .cache import LRUCache
+from .saved_catalogs import SavedCatalogs
 
 _LONGEST_SLUG = 80
 _TENSORS_KEPT = 120_000  # in all open catalogs, at over 1 kB each
@@ -75,6 +76,10 @@ class Registry:
         self._opening = threading.Semaphore(_OPENED_AT_ONCE)
         self._sources: LRUCache[Source] = LRUCache(_TENSORS_KEPT, _size_of_source)
         self._healths: LRUCache[Summary | CkptsvcError] = LRUCache(_HEALTH_CACHE_SIZE, _size_of_health)
+        self._saved: SavedCatalogs | None = None
+
+    def save_catalogs_in(self, folder: str) -> None:
+        self._saved = SavedCatalogs(folder, self.store)
 
     def entries(self) -> list[Entry]:
         """In listing order. The roots are scanned on every call while scans are quick.
@@ -180,7 +185,8 @@ class Registry:
                 options = ExportOptions(key=key, allow_missing=allow_missing)
                 return versions.open_exactly(self.store, entry.step.path, options)
 
-        return self._sources.get((entry.id, key, allow_missing), stamp, read)
+        make = read if self._saved is None else partial(self._saved.open, entry.step, (key, allow_missing), read)
+        return self._sources.get((entry.id, key, allow_missing), stamp, make)
 
     def _scan(self, asked_at: float, *, fresh: bool = False) -> None:
         with self._scan_lock:

@@ -93,7 +93,11 @@ class Store:
 
         With `nested`, so do the files in its subfolders.
         """
-        return hash(_place(path).state(path, nested) if self._may_ask(path) else None)
+        return hash(self.state(path, nested=nested))
+
+    def state(self, path: str, *, nested: bool = False) -> object:
+        """What `stamp` is a hash of. Unlike that, its repr is the same in another process."""
+        return _place(path).state(path, nested) if self._may_ask(path) else None
 
     def reader(self, sharing_with: int = 1) -> Reader:
         """`sharing_with` readers that run at once stay together within a quarter of the open-file limit."""
