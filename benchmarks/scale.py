@@ -1,9 +1,12 @@
 """How time and memory grow: every command on synthetic checkpoints of two sizes, as whole processes.
 
-    python -m benchmarks.scale [--checkpoints DIR] [--only ranks|tensors|bytes]
+    python -m benchmarks.scale [--checkpoints DIR] [--only CASE] [--earlier CHECKOUT] [--shrink N]
 
-The larger has four times the ranks, tensors or bytes of the smaller. Outputs are checked against the values that
-were written. Needs 9 GB of disk and 5 GB of memory for a while, and keeps nothing. Exits with status 1 on a miss.
+In `ranks`, `tensors` and `bytes`, the larger has four times as many as the smaller. Outputs are checked against the
+values that were written. `get`, `dcp`, `megatron` and `commands` each run one frontier size against its target; the
+first three use sparse or hard-linked files of zeros, so few pages are read from disk.
+
+Needs 9 GB of disk and 5 GB of memory for a while, and keeps nothing. Exits with status 1 on a miss.
 """
 
 import argparse
@@ -13,6 +16,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,7 +25,8 @@ import torch
 from safetensors import safe_open
 
 import ckptsvc
-from tests.support.at_scale import Model, write_deepspeed
+from tests.support import sparse_checkpoints
+from tests.support.at_scale import ADAM, Model, write_deepspeed
 from tests.support.native_at_scale import write_native
 
 from . import measure
@@ -35,6 +40,16 @@ MOST_MB, MOST_MB_IN_ANALYSIS = 150, 200
 ANALYSIS = ("verify", "stats", "diff")
 ROWS_AT_ONCE = 4096
 HUGE_COLUMNS = 8193
+READ_METADATA = """
+import sys, time
+from torch.distributed.checkpoint import FileSystemReader
+began = time.perf_counter()
+metadata = FileSystemReader(sys.argv[1]).read_metadata()
+open(sys.argv[2], "w").write(str(time.perf_counter() - began))
+"""
+FROM_A_CHECKOUT = (
+    "import runpy, sys; sys.path.insert(0, sys.argv.pop(1)); runpy.run_module('ckptsvc', None, '__main__')"
+)
 
 
 class Case(NamedTuple):
@@ -181,16 +196,85 @@ def run_case(case: Case, scratch: Path) -> bool:
     return all(verdicts)
 
 
+def get_from_many_ranks(folder: Path, given: argparse.Namespace) -> bool:
+    shapes, ranks = sparse_checkpoints.deepseek_v3_shapes(max(1, 58 // given.shrink)), 1024 // given.shrink
+    run, name, out = sparse_checkpoints.write_stage3(folder / "run", shapes, ranks), list(shapes)[-1], folder / "out"
+    figures = fastest([*measure.CKPTSVC, "get", run, name, out / "one.safetensors", "--no-fsync"], out, 2)
+    with safe_open(out / "one.safetensors", "pt") as file:
+        require(all(torch.equal(file.get_tensor(s), torch.zeros(shapes[name])) for s in ("weight", *ADAM)), name)
+    measure.print_figures(f"{len(shapes):,} tensors on {ranks:,} ranks", {"get": figures})
+    return all([measure.judge("seconds", figures.seconds, at_most=10), judge_peak("get", figures, 200)])
+
+
+def inspect_many_chunks(folder: Path, given: argparse.Namespace, of_megatron: bool) -> bool:
+    """Ours is a whole process. Torch's time is that of the call alone, and its memory that of its process."""
+    tensors, ranks, step, out = 3000 // given.shrink, 256 // given.shrink, folder / "step", folder / "out"
+    if of_megatron:
+        sparse_checkpoints.write_megatron(step, tensors, ranks)
+    else:
+        sparse_checkpoints.write_dcp(step, list(Model.of_experts(tensors).shapes), ranks, linked=True)
+    ours = fastest([*measure.CKPTSVC, "inspect", step], out, 2)
+    theirs = measure.run_once([sys.executable, "-c", READ_METADATA, step, out])._replace(seconds=float(out.read_text()))
+    title = f"{'Megatron' if of_megatron else 'DCP'}: {tensors:,} tensors on {ranks} ranks"
+    measure.print_figures(title, {"inspect": ours, "torch's read_metadata": theirs})
+    verdicts = [
+        measure.judge("times torch's time", ours.seconds / theirs.seconds, at_most=1),
+        measure.judge("times torch's memory", ours.peak_mb / theirs.peak_mb, at_most=0.5),
+    ]
+    return all(verdicts)
+
+
+def commands_on_many_tensors(folder: Path, given: argparse.Namespace) -> bool:
+    model, run, out = Model.of_experts(50_000 // given.shrink), folder / "run", folder / "out"
+    write_deepspeed(run, model, 3, 8)
+    commands = {
+        "convert": ([out, "--no-fsync", "--optimizer"], lambda: check_export(out, model, model.states)),
+        "stats": ([], lambda: None),
+        "reshard": ([out, "--no-fsync", "--world-size", "3"], lambda: check_resharded(out, model)),
+    }
+    verdicts = []
+    for command, (words, check) in commands.items():
+        results = {"now": fastest([*measure.CKPTSVC, command, run, *words], out, 1)}
+        check()
+        if given.earlier:
+            earlier = [sys.executable, "-c", FROM_A_CHECKOUT, given.earlier.absolute()]
+            results["earlier"] = fastest([*earlier, command, run, *words], out, 1)
+        measure.print_figures(f"{command} of {len(model.shapes):,} tensors", results)
+        verdicts.append(judge_peak(command, results["now"], MOST_MB))
+        if given.earlier:
+            share = results["now"].seconds / results["earlier"].seconds
+            verdicts.append(measure.judge("share of the earlier time", share, at_most=0.34))
+    return all(verdicts)
+
+
+def judge_peak(command: str, figures: Figures, most: float) -> bool:
+    return measure.judge(f"peak MB of {command}", figures.peak_mb, at_most=most)
+
+
+FRONTIER: dict[str, Callable[[Path, argparse.Namespace], bool]] = {
+    "get": get_from_many_ranks,
+    "dcp": partial(inspect_many_chunks, of_megatron=False),
+    "megatron": partial(inspect_many_chunks, of_megatron=True),
+    "commands": commands_on_many_tensors,
+}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     about = "where to write them"
     parser.add_argument("--checkpoints", type=Path, default=measure.ROOT / "build" / "bench", metavar="DIR", help=about)
-    parser.add_argument("--only", choices=CASES, help="run just this case")
+    parser.add_argument("--only", choices=[*CASES, *FRONTIER], help="run just this case")
+    parser.add_argument("--earlier", type=Path, metavar="CHECKOUT", help="an earlier ckptsvc, as `commands`' baseline")
+    parser.add_argument("--shrink", type=int, default=1, metavar="N", help="divide the frontier sizes, to test this")
     given = parser.parse_args()
     os.environ["DS_ACCELERATOR"] = "cpu"
     compileall.compile_dir(measure.ROOT / "ckptsvc", quiet=1)
     given.checkpoints.mkdir(parents=True, exist_ok=True)
     met = [run_case(case, given.checkpoints) for name, case in CASES.items() if given.only in (None, name)]
+    for name, run_frontier in FRONTIER.items():
+        if given.only in (None, name):
+            with tempfile.TemporaryDirectory(dir=given.checkpoints) as folder:
+                met.append(run_frontier(Path(folder), given))
     sys.exit(not all(met))
 
 
