@@ -42,7 +42,8 @@ def _count(value: Any) -> Any:
 
 
 def _none_if_infinite(value: Any) -> Any:
-    return None if _as_number(value) == math.inf else value
+    text = value.partition(",")[0] if isinstance(value, str) else value  # Hjson reads `Infinity,` as text
+    return None if _as_number(text) == math.inf else value
 
 
 def _size(value: Any) -> Any:

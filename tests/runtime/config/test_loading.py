@@ -96,7 +96,7 @@ def test_unknown_and_dotted_top_level_keys_get_a_warning_as_deepspeed_ignores_th
     assert message in caplog.text
 
 
-@pytest.mark.parametrize("value", ["Infinity", '"inf"', "1e999"])
+@pytest.mark.parametrize("value", ["Infinity", '"inf"', "1e999", "Infinity, // never\n"])
 def test_an_infinite_steps_per_print_means_never(tmp_path, value):
     (tmp_path / "ds.json").write_text(f'{{"steps_per_print": {value}}}')
     assert load_config(tmp_path / "ds.json").steps_per_print is None
