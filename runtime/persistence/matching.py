@@ -14,6 +14,7 @@ from ckptsvc.transforms.base import with_names
 from ckptsvc.wording import some
 
 from ..errors import CheckpointError
+from ..ops.adam import FusedAdam
 from ..sharding.shard import Shard, shard_of
 from ..training.elementwise import is_known, sample_state
 from ..training.trainer import Trainer
@@ -106,6 +107,11 @@ def match_optimizer(catalog: Catalog, trainer: Trainer, plan: LoadPlan) -> None:
         if not sources and len(catalog.groups) == len(optimizer.param_groups):
             sources = {number}
         plan.hyperparameters.append(_hyperparameters(catalog, sources, number, group, plan))
+    uncorrected = any(not settings.get("bias_correction", True) for settings in plan.hyperparameters)
+    if uncorrected and isinstance(optimizer, torch.optim.Adam) and not isinstance(optimizer, FusedAdam):
+        plan.warnings.append(
+            "The run had bias_correction turned off, and torch's Adam always applies it. Use ops.adam.FusedAdam."
+        )
     if fresh:
         plan.warnings.append(
             f"These parameters were not being trained, and have no saved state: {some(sorted(fresh))}."

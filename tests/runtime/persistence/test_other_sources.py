@@ -12,7 +12,7 @@ import ckptsvc
 import runtime
 from tests.runtime.persistence.common import Stateful, assert_identical, engine_of, state_of
 from tests.runtime.ranks import Logged
-from tests.runtime.reference import settings, start
+from tests.runtime.reference import Stack, seeded, settings, start, train
 from tests.support.cases import FIXTURES, Case
 
 
@@ -113,3 +113,22 @@ def from_version_1(folder):
 @pytest.mark.parametrize("size", [2, 3])
 def test_the_frozen_checkpoint_of_version_1_resumes(size, ranks, tmp_path):
     ranks(size).run(from_version_1, shutil.copytree(FIXTURES / "formats" / "native-1", tmp_path / "frozen"))
+
+
+def resumed_without_bias_correction(folder):
+    config = settings(2, optimizer={"type": "Adam", "params": {"lr": 0.01, "bias_correction": False}})
+    straight, resumed = start(seeded(Stack), config), start(Stack(), settings(2))
+    train(straight, 2)
+    straight.save_checkpoint(folder)
+    resumed.load_checkpoint(folder)
+    for engine in (straight, resumed):
+        train(engine, 2, first=2)
+    torch.testing.assert_close(resumed.module.state_dict(), straight.module.state_dict(), rtol=0, atol=0)
+    model = Stack()
+    with Logged() as log:
+        start(model, settings(2), optimizer=torch.optim.AdamW(model.parameters())).load_checkpoint(folder)
+    return log.text
+
+
+def test_a_run_without_bias_correction_resumes_so_or_warns(ranks, tmp_path):
+    assert "torch's Adam always applies it" in ranks(2).run(resumed_without_bias_correction, tmp_path)[0]
