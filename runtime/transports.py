@@ -144,15 +144,16 @@ class SharedMemory:
             address = [os.getpid(), own.descriptor, token]
         addresses = _from_every_rank(group, address)
         files = {peer: file for peer, found in enumerate(addresses) if peer != rank and (file := _open(*found))}
-        if _from_every_rank(group, [len(files)]) != [[len(addresses) - 1]] * len(addresses) or own is None:
+        if not _on_every_rank(group, len(files) == len(addresses) - 1 and own is not None):
             return None
         outboxes = {peer: os.pipe() for peer in files}
         ends = _from_every_rank(group, [outboxes[peer][0] if peer != rank else 0 for peer in range(len(addresses))])
-        inboxes = {peer: os.open(f"/proc/{addresses[peer][0]}/fd/{ends[peer][rank]}", os.O_RDONLY) for peer in files}
-        _from_every_rank(group, [0])  # no rank may exit before the others have opened its pipes
-        return cls(
-            own, {peer: _Peer(files[peer], inboxes[peer], outboxes[peer], timeout.total_seconds()) for peer in files}
-        )
+        peers = {}
+        for peer, file in files.items():
+            with suppress(OSError):
+                inbox = os.open(f"/proc/{addresses[peer][0]}/fd/{ends[peer][rank]}", os.O_RDONLY)
+                peers[peer] = _Peer(file, inbox, outboxes[peer], timeout.total_seconds())
+        return cls(own, peers) if _on_every_rank(group, len(peers) == len(files)) and own else None
 
     def start(self, exchanges: Sequence[Exchange], tag: int) -> Received:
         """Start the exchanges, whose tensors all have one dtype."""
@@ -210,3 +211,7 @@ def _from_every_rank(group: Any, numbers: list[int]) -> list[list[int]]:
     table[dist.get_rank(group)] = table.new_tensor(numbers)
     dist.all_reduce(table, group=group)
     return table.tolist()
+
+
+def _on_every_rank(group: Any, condition: bool) -> bool:
+    return all(holds for (holds,) in _from_every_rank(group, [condition]))
