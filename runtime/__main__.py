@@ -29,7 +29,7 @@ def main(words: list[str]) -> None:
         sys.path[0] = os.path.dirname(os.path.realpath(words[0]))  # as `python SCRIPT` has it
     replace_deepspeed()
     sys.argv = words
-    runpy.run_path(words[0], run_name="__main__")
+    runpy.run_path(os.path.abspath(words[0]), run_name="__main__")
 
 
 if __name__ == "__main__":

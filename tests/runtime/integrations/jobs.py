@@ -87,7 +87,7 @@ def history(trainer):
     return {key: [float(entry[key]) for entry in steps] for key in ("loss", "grad_norm", "learning_rate")}
 
 
-def trainer(out, stage, lora=None, resume=None, gather=True):
+def trainer(out, stage, lora=None, resume=None, gather=True, new_tokens=0):
     load = pretrained(out)
     adam = dict.fromkeys(["lr", "betas", "eps", "weight_decay"], "auto") | {"torch_adam": True}
     schedule = dict.fromkeys(["warmup_min_lr", "warmup_max_lr", "warmup_num_steps", "total_num_steps"], "auto")
@@ -98,6 +98,8 @@ def trainer(out, stage, lora=None, resume=None, gather=True):
     more = {"warmup_steps": 2, "weight_decay": 0.1, "gradient_checkpointing": True, "save_strategy": "steps"}
     args = TrainingArguments(**arguments(out, config, train_sampling_strategy="sequential", save_steps=2, **more))
     model = load()
+    if new_tokens:
+        model.resize_token_embeddings(VOCABULARY + new_tokens)
     if lora is not None:
         torch.manual_seed(1)
         model = get_peft_model(model, LoraConfig(r=4, target_modules=["q_proj"], task_type="CAUSAL_LM", **lora))

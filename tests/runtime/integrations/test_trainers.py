@@ -64,6 +64,10 @@ def test_the_trainer(run_on, stage):
     assert list(theirs.glob("checkpoint-2/global_step2/*.pt"))
 
 
+def test_resized_embeddings(run_on):
+    assert_same_file("final/model.safetensors", *compare(run_on, "trainer", stage=3, new_tokens=3))
+
+
 @pytest.mark.parametrize("lora", [{}, {"modules_to_save": ["lm_head"]}], ids=["plain", "modules_to_save"])
 def test_peft(run_on, lora):
     assert_same_file("final/adapter_model.safetensors", *compare(run_on, "trainer", stage=3, lora=lora))
