@@ -31,7 +31,7 @@ class Workload(NamedTuple):
 
 WORKLOADS = {
     "64-tokens": Workload((1, 64), 2, 7),  # so few that the engine's own work (collectives, copies, the update) shows
-    "1024-tokens": Workload((4, 256), 1, 3),
+    "1024-tokens": Workload((4, 256), 1, 2),
     "trainer": Workload((1, 64), 2, 5),
     "gpu": Workload((8, 1024), 5, 20),
 }
