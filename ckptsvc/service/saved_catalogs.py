@@ -1,7 +1,6 @@
 """Catalogs that were slow to open, kept in the server's data folder so that a restart does not open them again.
 
-Each file is a pickle that the server wrote of its own objects. Loading one can build only the catalog's classes, which
-hold data and do no I/O. Any file that does not load is ignored, and its checkpoint is opened again.
+A file holds a digest of the step's state, a checksum, and the catalog as JSON. One that does not load is ignored.
 """
 
 from __future__ import annotations
@@ -11,37 +10,23 @@ import hashlib
 import io
 import logging
 import os
-import pickle
 import tempfile
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 from .._version import __version__
-from ..catalog import Catalog, DType
+from ..catalog import Catalog
 from ..formats import Source, Step
 from ..formats.run_files import TRAINER_STATE
 from ..storage import Store
+from . import catalog_json
 
 _WORTH_SAVING_SECONDS = 1.0
 _MOST_BYTES = 2 << 30
 _DIGEST_BYTES = hashlib.sha256().digest_size
-_CLASSES = {
-    "array": {"array", "_array_reconstructor"},
-    "ckptsvc.catalog.boxes": {"Box"},
-    "ckptsvc.catalog.checksums": {"BlockChecksums", "Checksums"},
-    "ckptsvc.catalog.layouts": {"Concatenated", "EvenSplit", "Partitions", "SingleFile", "Tensor"},
-    "ckptsvc.catalog.model": {"Catalog", "Group", "Parameter", "Training"},
-    "ckptsvc.catalog.tiles": {"Grid", "Tile", "Tiled"},
-    "ckptsvc.catalog.view_layouts": {"Joined", "PermutedRows", "Strided", "Subrange"},
-    "ckptsvc.formats.dcp.located": {"LocatedChunks"},
-    "ckptsvc.storage.files": {"Decompressed", "File"},
-    __name__: {"_dtype_named"},
-}
 logger = logging.getLogger("ckptsvc")
 
 
@@ -60,8 +45,7 @@ class SavedCatalogs:
         began = time.monotonic()
         source = read()
         if time.monotonic() - began >= _WORTH_SAVING_SECONDS:
-            # A copy, because requests add cached properties to the original while it is written.
-            arguments = (path, version, replace(source.catalog))
+            arguments = (path, version, source.catalog)
             threading.Thread(target=self._save, args=arguments, name="save catalog", daemon=True).start()
         return source
 
@@ -80,7 +64,7 @@ class SavedCatalogs:
                 checksum, data = file.read(_DIGEST_BYTES), file.read()
             if hashlib.sha256(data).digest() != checksum:
                 raise ValueError("it fails its checksum")
-            catalog: Catalog = _Unpickler(io.BytesIO(data)).load()
+            catalog = catalog_json.decode(io.BytesIO(data))
             # This also confines them to the roots, and covers the files outside the step's folder.
             files = [*catalog.files, *catalog.consulted]
             if self._store.files([(file.path, file.rank) for file in files]) != files:
@@ -95,16 +79,14 @@ class SavedCatalogs:
 
     def _save(self, path: Path, version: bytes, catalog: Catalog) -> None:
         with self._writing:
-            pickler = pickle.Pickler(data := io.BytesIO(), protocol=5)
-            pickler.dispatch_table = {DType: lambda dtype: (_dtype_named, (dtype.name,))}
             try:
-                pickler.dump(catalog)
+                catalog_json.encode(catalog, (data := io.BytesIO()).write)
                 self._folder.mkdir(mode=0o700, exist_ok=True)
                 with tempfile.NamedTemporaryFile(dir=self._folder, delete=False) as file:
                     file.writelines((version, hashlib.sha256(data.getbuffer()).digest(), data.getbuffer()))
                 os.replace(file.name, path)
             except Exception as error:
-                logger.warning("Could not save the catalog of %a: %a", catalog.path, str(error))
+                logger.warning("Could not save the catalog of %a: %a", catalog.path, error)
             with contextlib.suppress(OSError):
                 self._remove_oldest()
 
@@ -117,18 +99,6 @@ class SavedCatalogs:
                 path.unlink()
 
 
-class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        if name not in _CLASSES.get(module, ()):
-            raise pickle.UnpicklingError(f"{module}.{name} is not part of a catalog")
-        return super().find_class(module, name)
-
-
-def _dtype_named(name: str) -> DType:
-    """How an enum pickles itself depends on Python's version, and some use `getattr`."""
-    return DType[name]
-
-
 def _digest(value: object) -> bytes:
     return hashlib.sha256(ascii(value).encode()).digest()
 
@@ -137,5 +107,7 @@ def _digest(value: object) -> bytes:
 def _code_version() -> bytes:
     """Another release, or an edited reader, may give another catalog."""
     package = Path(__file__).parent.parent
-    sources = sorted(path for part in ("catalog", "formats", "storage") for path in (package / part).rglob("*.py"))
+    sources = sorted(
+        path for part in ("catalog", "formats", "service", "storage") for path in (package / part).rglob("*.py")
+    )
     return _digest((__version__, [hashlib.sha256(path.read_bytes()).digest() for path in sources]))

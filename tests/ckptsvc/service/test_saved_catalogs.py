@@ -1,8 +1,8 @@
 """A restarted server takes a catalog from its data folder, unless the checkpoint or the saved file has changed."""
 
 import hashlib
+import json
 import os
-import pickle
 import threading
 
 import pytest
@@ -82,20 +82,12 @@ def test_a_download_after_a_restart_is_the_same(tmp_path, opened):
     assert (answers[0], len(opened)) == (answers[1], 1)
 
 
-class Planted:
-    def __init__(self, path):
-        self.path = path
-
-    def __reduce__(self):
-        return os.mkdir, (self.path,)
-
-
 def test_what_has_changed_is_opened_again(tmp_path, opened, monkeypatch):
     run, folder = tmp_path / "run", tmp_path / "catalogs"
     write_run(run, [{"w": (5, 3)}], 3, 2)
     after_a_start(run, folder)
     (saved,) = folder.iterdir()
-    planted = pickle.dumps(Planted(str(tmp_path / "planted")))
+    planted = json.dumps([["mkdir", str(tmp_path / "planted")]]).encode()
     changes = [
         lambda: os.utime(next(run.glob("*/*optim_states.pt")), ns=(1, 1)),
         lambda: saved.write_bytes(saved.read_bytes().replace(b"trainable", b"trainablE")),
