@@ -1,16 +1,18 @@
 """Writing planned files with the workers of a Dask cluster.
 
 A worker reads the source and writes the output itself, and returns only checksums. A task always writes the same bytes
-to the same place, so Dask may run it again, or twice at once, when it loses a worker.
+to the same place, so Dask may run it again, or twice at once, when it loses a worker. So may we, when one freezes.
 """
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import importlib.util
 import os
 import queue
 import zlib
+from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from concurrent.futures import CancelledError
@@ -26,9 +28,10 @@ from ..reading import BLOCK_BYTES
 from ..reading.checksums import ChecksumRecorder, PartialChecksum
 from ..storage import Store, urls
 from ..storage.files import changed
-from ..storage.output_files import open_output
+from ..storage.output_files import OutputFile, open_output
 from ..storage.transaction import Transaction
 from ..wording import counted, option
+from .frozen_workers import FrozenWorkers, progress_signal
 from .threads import ThreadExecutor, WriteState, write_records
 
 _LARGEST_TASK = 256 << 20
@@ -71,12 +74,37 @@ class _TaskResult(NamedTuple):
     output_crcs: dict[int, int]
 
 
+class _SharedValue:
+    """A value that is sent once, for many tasks. Unlike scattered data, a task's result is remade if workers die."""
+
+    def __init__(self, value: object) -> None:
+        self._packed = zlib.compress(_dask().protocol.serialize_bytes(_Shared(value)), 1)
+        self._future: Any = None
+        self._workers: list[str] | None = None
+
+    def on(self, client: Any, workers: list[str] | None) -> Any:
+        """It is sent again when the usable workers change, because a frozen one may hold the only copy."""
+        if self._future is None or workers != self._workers:
+            self._future = client.submit(_unpack, __version__, self._packed, pure=False, workers=workers)
+            self._workers = workers
+        return self._future
+
+
 @dataclass(eq=False)
 class _UnfinishedFile:
+    name: str
     location: str
+    source: _SharedValue
+    plan: _SharedValue
     records: CrcRecords | None  # to write when its last task has finished
-    tasks_left: int
-    crcs: dict[int, int] = field(default_factory=lambda: defaultdict(int))
+    task_count: int
+    results: list[_TaskResult] = field(default_factory=list)
+
+
+class _Task(NamedTuple):
+    file: _UnfinishedFile
+    start: int
+    stop: int
 
 
 class DaskExecutor:
@@ -86,7 +114,8 @@ class DaskExecutor:
         self._catalog = catalog
         self._state = state
         self._durable = durable
-        self._tasks: dict[Any, tuple[_UnfinishedFile, int]] = {}  # by future, with the task's size
+        self._tasks: dict[Any, _Task] = {}  # by future
+        self._frozen = FrozenWorkers(client)
         self._unfinished: set[_UnfinishedFile] = set()
         self._finished: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
@@ -97,7 +126,7 @@ class DaskExecutor:
                 f"file there. Write to the bucket by its URL, or leave out {option('scheduler')}.",
                 option="scheduler",
             )
-        source = self._share((self._store.for_another_machine(), self._catalog.checksums))
+        source = _SharedValue((self._store.for_another_machine(), self._catalog.checksums))
         for file in files:
             wanted_tasks = _TASKS_PER_THREAD * max(1, sum(self._client.nthreads().values()))
             self._submit(source, file, transaction.add(file.name, file.size), wanted_tasks)
@@ -107,7 +136,7 @@ class DaskExecutor:
             self._collect_one()
         self._require_unchanged_source()
 
-    def _submit(self, source: Any, file: PlannedFile, location: str, wanted_tasks: int) -> None:
+    def _submit(self, source: _SharedValue, file: PlannedFile, location: str, wanted_tasks: int) -> None:
         if urls.is_url(location):  # obstore cannot share one upload between processes
             ranges, records = [(0, file.size)], None
         else:
@@ -116,36 +145,65 @@ class DaskExecutor:
             size = min(_LARGEST_TASK, max(1, self._state.total // wanted_tasks // BLOCK_BYTES) * BLOCK_BYTES)
             ranges = [(start, min(start + size, file.size)) for start in range(0, file.size or 1, size)]
             records = file.crc_records
-        plan, unfinished = self._share(file), _UnfinishedFile(location, records, len(ranges))
+        unfinished = _UnfinishedFile(file.name, location, source, _SharedValue(file), records, len(ranges))
         self._unfinished.add(unfinished)
         for start, stop in ranges:
-            future = self._client.submit(_run_task, source, plan, location, start, stop, self._durable, pure=False)
-            self._tasks[future] = unfinished, stop - start
-            future.add_done_callback(self._finished.put)
+            self._start(_Task(unfinished, start, stop))
 
-    def _share(self, value: object) -> Any:
-        """Send a value once, for many tasks. Unlike scattered data, a task's result is remade if its workers die."""
-        packed = zlib.compress(_dask().protocol.serialize_bytes(_Shared(value)), 1)
-        return self._client.submit(_unpack, __version__, packed, pure=False)
+    def _start(self, task: _Task) -> None:
+        file, workers = task.file, self._frozen.usable
+        shared = file.source.on(self._client, workers), file.plan.on(self._client, workers)
+        arguments = file.location, task.start, task.stop, self._durable, self._frozen.silence_seconds
+        future = self._client.submit(_run_task, *shared, *arguments, pure=False, workers=workers)
+        self._tasks[future] = task
+        future.add_done_callback(self._finished.put)
+
+    def _start_again(self, future: Any) -> None:
+        self._start(self._tasks.pop(future))
+        future.release()
+
+    def _avoid_frozen_workers(self) -> None:
+        try:
+            has_changed = self._frozen.check({future.key for future in self._tasks if not future.done()})
+        except (OSError, RuntimeError) as error:
+            raise _cluster_error("The Dask scheduler does not answer", error) from None
+        for future in list(self._tasks) if has_changed else ():
+            if not self._frozen.is_running_well(future.key):
+                self._start_again(future)
 
     def _collect_one(self) -> None:
         try:
             future = self._finished.get(timeout=_POLL_SECONDS)
         except queue.Empty:
             self._state.advance(0)  # lets the caller stop a run whose workers are all busy or gone
+            self._avoid_frozen_workers()
             return
-        result, (file, size) = _result_of(future), self._tasks.pop(future)
+        if future not in self._tasks:  # it was started again
+            return
+        if (result := _result_of(self._client, future, self._frozen.silence_seconds)) is None:
+            self._start_again(future)
+            self._avoid_frozen_workers()
+            return
+        file, start, stop = self._tasks.pop(future)
         future.release()
-        self._state.verifier.merge(result.source_checksums, result.unchecked_bytes)
-        for index, crc in result.output_crcs.items():
-            file.crcs[index] ^= crc
-        file.tasks_left -= 1
-        if not file.tasks_left:
-            self._unfinished.remove(file)
-            if file.records:
-                with open_output(file.location, 0, durable=self._durable, create=False) as output:
-                    write_records(file.records, file.crcs, output)
-        self._state.advance(size, result.overflows)
+        file.results.append(result)
+        if len(file.results) == file.task_count:
+            self._finish(file)
+        self._state.advance(stop - start)
+
+    def _finish(self, file: _UnfinishedFile) -> None:
+        """A file's results are counted together, so that its record for resuming has them all and no others."""
+        self._unfinished.remove(file)
+        crcs: dict[int, int] = defaultdict(int)
+        for result in file.results:
+            self._state.verifier.merge(result.source_checksums, result.unchecked_bytes)
+            self._state.advance(0, result.overflows)
+            for index, crc in result.output_crcs.items():
+                crcs[index] ^= crc
+        if file.records:
+            with open_output(file.location, 0, durable=self._durable, create=False) as output:
+                write_records(file.records, crcs, output)
+        self._state.on_file_finished(file.name)
 
     def _require_unchanged_source(self) -> None:
         """Workers compare only sizes and times, because inode numbers differ between machines."""
@@ -158,9 +216,14 @@ def _dask() -> Any:
     return importlib.import_module("distributed")
 
 
-def _result_of(future: Any) -> _TaskResult:
+def _result_of(client: Any, future: Any, seconds: float) -> _TaskResult | None:
+    """None if its worker has frozen after finishing it."""
+    result: _TaskResult | None = None
     try:
-        result: _TaskResult = future.result()
+        if future.status not in ("finished", "lost", "pending"):
+            future.result()  # raises
+        with contextlib.suppress(asyncio.TimeoutError):
+            result = client.sync(client.gather, future, callback_timeout=seconds)
     except CkptsvcError as error:
         if error.code != "checkpoint_changed":
             raise
@@ -210,17 +273,19 @@ def _require_version(version: str) -> None:
         raise CkptsvcError(f"A worker has ckptsvc {__version__}, not {version}. Install one version.", "cluster_error")
 
 
-def _run_task(source: _Shared, plan: _Shared, location: str, start: int, stop: int, durable: bool) -> _TaskResult:
+def _run_task(
+    source: _Shared, plan: _Shared, location: str, start: int, stop: int, durable: bool, silence_seconds: float
+) -> _TaskResult:
     _require_version(plan.version)  # another worker may have unpacked it
     (store, checksums), file = source.value, plan.value
     recorder = ChecksumRecorder(checksums)
-    state = WriteState(recorder, 0, _stop_when_cancelled())
+    state = WriteState(recorder, 0, _task_progress(silence_seconds))
     executor, crcs = ThreadExecutor(store, state, durable, max_threads=1), {}
     if urls.is_url(location):
         executor.upload(file, location)
     elif os.path.exists(location):
         with open_output(location, file.size, durable=durable, create=False) as output:
-            crcs = executor.write_range(file, range(start, stop), output)
+            crcs = executor.write_range(file, range(start, stop), _AroundRecords(output, file))
     else:
         raise OutputError(
             f"A worker cannot see {location}. Write to a file system that all workers mount at this path, or to a "
@@ -229,12 +294,31 @@ def _run_task(source: _Shared, plan: _Shared, location: str, start: int, stop: i
     return _TaskResult(recorder.pieces, recorder.unchecked_bytes, state.overflows, crcs)
 
 
-def _stop_when_cancelled() -> Progress:
-    """Dask lets a cancelled task run on. Its upload would then appear after the transaction has cleaned up."""
+class _AroundRecords(OutputFile):
+    """Leaves out the zeros where CRC records belong. A frozen task may wake up after the records have been written."""
+
+    def __init__(self, output: OutputFile, file: PlannedFile) -> None:
+        self._output = output
+        records = file.crc_records.render({}) if file.crc_records else ()
+        self._edges = [edge for offset, record in records for edge in (offset, offset + len(record))]
+
+    def write(self, offset: int, block: memoryview) -> None:
+        at = bisect_right(self._edges, offset)  # odd inside a record
+        while block:
+            size = self._edges[at] - offset if at < len(self._edges) else len(block)
+            if size and at % 2 == 0:
+                self._output.write(offset, block[:size])
+            offset, block, at = offset + size, block[size:], at + 1
+
+
+def _task_progress(silence_seconds: float) -> Progress:
+    """Also stops a cancelled task, which Dask lets run on. Its upload would appear after the transaction's clean-up."""
     worker = _dask().get_worker()
     task = worker.state.tasks.get(worker.get_current_task())
+    signal = progress_signal(worker, silence_seconds)
 
     def check(*_: int) -> None:
+        signal()
         if task is None or task.state == "cancelled":
             raise _dask().Reschedule  # harmless if the scheduler wants the task again
 

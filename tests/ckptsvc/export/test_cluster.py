@@ -189,6 +189,55 @@ def test_a_stopped_export_stops_its_workers_uploads(cluster, tmp_path, monkeypat
     assert (cluster.s3.tree(url), cluster.s3.api.list_multipart_uploads(Bucket=url[5:]).get("Uploads", [])) == ({}, [])
 
 
+@pytest.mark.parametrize("frozen", ["process", "task"])
+def test_a_frozen_worker_hangs_nothing_and_spoils_nothing_when_it_wakes(frozen, cluster, run, out, monkeypatch):
+    monkeypatch.setenv("CKPTSVC_WORKER_SILENCE_SECONDS", "5")
+    ckptsvc.convert(run, out / "local", to="torch")
+
+    def hold_writes(on):
+        pwrite = os.__dict__.setdefault("real_pwrite", os.pwrite)
+        os.__dict__.setdefault("awake", threading.Event()).clear() if on else os.awake.set()
+        os.pwrite = (lambda *words: os.awake.wait(120) and pwrite(*words)) if on else pwrite
+
+    with distributed.Client(cluster.address, set_as_default=False) as client, contextlib.ExitStack() as thaw:
+        worker, pid = client.run(os.getpid).popitem()
+        if frozen == "process":
+            os.kill(pid, signal.SIGSTOP)
+            thaw.callback(os.kill, pid, signal.SIGCONT)
+        else:
+            client.run(hold_writes, True, workers=[worker])
+            thaw.callback(client.run, hold_writes, False, workers=[worker])
+        ckptsvc.convert(run, out / "spread", to="torch", scheduler=cluster.address)
+        thaw.close()
+        eventually(lambda: not any(client.run(lambda dask_worker: len(dask_worker.state.executing)).values()))
+    assert tree(out / "spread") == tree(out / "local")
+
+
+def test_a_cluster_that_is_all_frozen_is_an_error(cluster, run, refusal, monkeypatch):
+    monkeypatch.setenv("CKPTSVC_WORKER_SILENCE_SECONDS", "2")
+    cluster.brake.apply()
+    try:
+        assert "No Dask worker has made progress" in refusal(run, "--scheduler", cluster.address)
+    finally:
+        cluster.brake.release()
+
+
+def test_a_cluster_resumes_an_interrupted_conversion(cluster, run, out, monkeypatch):
+    def stop_once_two_are_finished(*_):
+        if len(list(out.glob(".ckptsvc*/finished-*/*"))) > 1:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr("ckptsvc.export.resuming._SMALLEST_BYTES", 0)
+    options = {"max_shard_size": "4MB", "optimizer": True}
+    local = ckptsvc.convert(run, out / "local", **options)
+    with pytest.raises(KeyboardInterrupt):
+        ckptsvc.convert(run, out / "spread", scheduler=cluster.address, progress=stop_once_two_are_finished, **options)
+    finished = [json.loads(path.read_text()) for path in out.glob(".ckptsvc*/finished-*/*")]
+    spread = ckptsvc.convert(run, out / "spread", scheduler=cluster.address, **options)
+    assert [(out / "spread" / f["name"]).stat().st_mtime_ns - f["version"] for f in finished] == [0, 0]
+    assert (tree(out / "spread"), spread.checked_bytes) == (tree(out / "local"), local.checked_bytes)
+
+
 def test_an_absent_scheduler_or_extra_is_one_clear_line(run, out, refusal, cli, monkeypatch):
     assert cli("convert", run, out, "--scheduler", "").status == 2
     with dask.config.set({"distributed.comm.timeouts.connect": "0.2s"}):
