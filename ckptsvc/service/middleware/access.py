@@ -126,7 +126,9 @@ class AccessControl:
             return problem(request, 403, "foreign_host", f"This server does not answer to the host {host!r}. {advice}")
         site = (origin or "").partition("://")[2].lower()
         named = set(map(_host_of, self._settings.allowed_host)) - {None}  # a proxy may have rewritten Host
-        if origin is not None and site != host.lower() and _host_of(site) not in named:
+        # A browser sends Origin for the page's own scripts too. They are the same on every server.
+        is_page_file = request.method in ("GET", "HEAD") and request.scope["path"].startswith("/static/")
+        if origin is not None and not is_page_file and site != host.lower() and _host_of(site) not in named:
             return problem(request, 403, "foreign_origin", f"Pages of {origin!r} may not use this server. {advice}")
         return None
 

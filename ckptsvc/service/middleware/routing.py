@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 
+from starlette.requests import Request
 from starlette.routing import Match
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -11,6 +12,13 @@ from ...wording import front_end
 
 METHODS = ("GET", "HEAD", "POST", "DELETE")
 _NAMESPACE = re.compile(r"^(/hub/(?:api/models/)?(?:checkpoints|latest))/")
+_PREFIX = re.compile(r"(/[\w.~%@:+=-]+)+", re.ASCII)  # never the `//host` of another site
+
+
+def public_path(request: Request, path: str) -> str:
+    """`path` as the client must ask for it, behind a proxy that names its prefix in X-Forwarded-Prefix."""
+    prefix = request.headers.get("x-forwarded-prefix", "").rstrip("/")
+    return prefix + path if _PREFIX.fullmatch(prefix) else path
 
 
 def match_on_raw_path(app: ASGIApp) -> ASGIApp:

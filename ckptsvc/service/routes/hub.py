@@ -12,6 +12,7 @@ from ..downloads import DownloadServer, get_and_head
 from ..exports import ExportPlans
 from ..hub_repositories import Repositories, Snapshot
 from ..hub_revisions import KINDS
+from ..middleware.routing import public_path
 from ..parameters import Segment
 from ..problems import RESPONSES, problem
 from ..registry import Registry
@@ -82,7 +83,9 @@ def routes(registry: Registry, exports: ExportPlans, downloads: DownloadServer) 
         if revision == snapshot.commit:
             return downloads.respond(request, download, headers)
         headers |= {"X-Linked-Etag": f'"{download.etag}"', "X-Linked-Size": str(download.file.size)}
-        return RedirectResponse(f"/hub/{id}/resolve/{snapshot.commit}/{quote(file)}", 307, headers)
+        return RedirectResponse(
+            public_path(request, f"/hub/{id}/resolve/{snapshot.commit}/{quote(file)}"), 307, headers
+        )
 
     return router
 

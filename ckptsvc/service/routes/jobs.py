@@ -8,6 +8,7 @@ from ...errors import OutputError
 from ...jobs.model import UNFINISHED
 from ..downloads import DownloadServer, get_and_head
 from ..job_service import JobService, JobsUnavailable
+from ..middleware.routing import public_path
 from ..parameters import Segment
 from ..problems import RESPONSES
 from ..schemas import MAX_ITEMS, Job, JobRequest, Page
@@ -28,10 +29,12 @@ def routes(opened: JobService | JobsUnavailable, downloads: DownloadServer) -> A
         return opened
 
     @router.post("", status_code=202)
-    def submit_job(body: JobRequest, response: Response, idempotency_key: IdempotencyKey = None) -> Job:
+    def submit_job(
+        body: JobRequest, request: Request, response: Response, idempotency_key: IdempotencyKey = None
+    ) -> Job:
         """Convert checkpoints, each into a folder under the output root. Jobs continue after a restart."""
         id = service().submit(body, idempotency_key)
-        response.headers["Location"] = f"{router.prefix}/{id}"
+        response.headers["Location"] = public_path(request, f"{router.prefix}/{id}")
         return get_job(id, response)
 
     @router.get("")
