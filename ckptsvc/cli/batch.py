@@ -70,7 +70,8 @@ def _batch(args: Namespace) -> None:
             command.database = database = stack.enter_context(contextlib.closing(Database(data_dir)))
             for id in database.unfinished():  # left by an interrupted batch; this one decides again what to convert
                 database.cancel(id)
-            settings = WorkerSettings("cli", scheduler=args.scheduler, fsync=args.fsync)
+            receipts_in = output if urls.is_url(output) else None
+            settings = WorkerSettings("cli", scheduler=args.scheduler, fsync=args.fsync, receipts_in=receipts_in)
             command.runner = Runner(database, settings, workers=args.workers, on_end=command.ended.put)
             stack.callback(command.runner.stop)
             command.runner.start()

@@ -17,7 +17,7 @@ from ..options import ExportOptions
 from ..sorting import natural_key
 from ..storage import Store, urls
 from ..storage.snapshot import Snapshot
-from . import versions
+from . import receipts, versions
 from .database import Database
 from .model import Item, Result
 
@@ -82,6 +82,12 @@ class Batch:
                 return "skipped", last
             if is_own_output and last and last.state == "succeeded":
                 is_own_output = not versions.holds_other_tensors(store, item.output, last.result.output_version)
+            if not is_own_output and (other := receipts.read(self.output, item)):
+                if other.result.input_version == version and _output_is_unchanged(store, other):
+                    return "skipped", replace(other, source=step.path)
+                # One path on two machines may be two different checkpoints, but one URL is not.
+                is_own_output = urls.is_url(step.path) and other.source == step.path
+                is_own_output &= not versions.holds_other_tensors(store, item.output, other.result.output_version)
             item = replace(item, overwrite=self.overwrite or is_own_output)
             to = Destination(item.output, item.overwrite, one_file=False)
             report = conversion.export(store, inputs, to, WriteOptions(dry_run=True))

@@ -138,6 +138,10 @@ class Database:
             if sql.execute("UPDATE jobs SET cancelling = 1 WHERE id = ? AND finished_at IS NULL", (id,)).rowcount:
                 _update_job_state(sql, id)
 
+    def is_cancelling(self, id: str) -> bool:
+        with self._reading() as sql:
+            return sql.execute("SELECT 1 FROM jobs WHERE id = ? AND cancelling", (id,)).fetchone() is not None
+
     def remove(self, id: str) -> None:
         with self._writing() as sql:
             sql.execute("DELETE FROM jobs WHERE id = ?", (id,))

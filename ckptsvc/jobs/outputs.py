@@ -32,7 +32,7 @@ class OutputRoot:
         """Delete whatever a failed or killed attempt has published. No other item writes to its folder."""
         if not self.store.allows(item.output):
             return
-        writing.remove_unfinished(item.output)
+        writing.remove_unfinished(item.output, keep_resumable=item.state == "queued")
         if self.store.is_folder(item.output):
             top = self.store.listing(item.output)
             below = (self.store.listing(top.child(name)) for name in top.folders if not name.startswith("."))
@@ -52,6 +52,9 @@ class OutputRoot:
             )
         writing.remove_in_parallel(outputs)
         if self.store.allows(job.folder):
+            for item in job.items:
+                if item.state == "cancelled" and item.attempts:  # it may have kept files to resume with
+                    writing.clean_up(item.output)
             writing.remove_unfinished(job.folder)
             writing.remove_empty_folders(job.folder)
 

@@ -10,11 +10,13 @@ from dataclasses import replace
 
 from ..errors import CkptsvcError, NotFound
 from ..options import ExportOptions
+from ..storage.waiting import TRANSIENT_CODES, configured_seconds
 from .database import Claim, Database, Idempotency
 from .model import UNFINISHED, Item, Job, Result, State
 from .worker import Attempt, WorkerSettings
 
-_MAX_CRASHES = 3
+_MAX_FAILURES = 3  # crashes, and errors that may pass by themselves
+_PAUSE_SECONDS = 30
 _RETRY_SECONDS = 2
 _FORMER_WORKERS_SECONDS = 70  # a worker exits at most 61 seconds after its parent
 logger = logging.getLogger("ckptsvc")
@@ -45,7 +47,8 @@ class Runner:
         self._threads = [threading.Thread(target=self._work, name="ckptsvc-job", daemon=True) for _ in range(workers)]
         self._changed = threading.Condition()
         self._attempts: tuple[Attempt, ...] = ()  # immutable, so reading it needs no lock
-        self._crashes: dict[tuple[str, str], int] = {}
+        self._failures: dict[tuple[str, str], int] = {}
+        self._pause_seconds = configured_seconds("CKPTSVC_JOB_RETRY_SECONDS", _PAUSE_SECONDS)
         self._stopping = False
 
     def start(self) -> None:
@@ -123,7 +126,8 @@ class Runner:
     def _end(self, claim: Claim, state: State, result: Result) -> None:
         if state != "succeeded" and result.code != "output_exists":  # then the files there are not ours
             try:
-                self._discard(claim.item)
+                is_cancelled = state == "queued" and self._database.is_cancelling(claim.job_id)
+                self._discard(replace(claim.item, state="cancelled" if is_cancelled else state))
             except CkptsvcError as error:
                 logger.error("Cannot clear %a: %a", claim.item.output, str(error))
         with self._changed:
@@ -154,16 +158,22 @@ class Runner:
             logger.error("Cannot start a worker: %s", error)
             result = None
         key = attempt.claim.job_id, attempt.claim.item.key
-        crashes = self._crashes.pop(key, 0) + 1
-        if result is not None:
+        failures = self._failures.pop(key, 0) + 1
+        if result is not None and (result.code not in TRANSIENT_CODES or failures >= _MAX_FAILURES):
             return "failed" if result.code else "succeeded", result
+        if result is not None:
+            logger.warning(
+                "Trying %a again in %g seconds: %a", attempt.claim.item.name, self._pause_seconds, result.message
+            )
+            with self._changed:  # the worker's place stays taken, because the next item would meet the same outage
+                self._changed.wait_for(lambda: attempt.stopped, self._pause_seconds)
         if attempt.stopped:
             return "queued", Result()
-        if crashes < _MAX_CRASHES:
-            self._crashes[key] = crashes
+        if failures < _MAX_FAILURES:
+            self._failures[key] = failures
             return "queued", Result()
         message = (
-            f"The worker process died {_MAX_CRASHES} times. The log may say why; check the machine's free memory too."
+            f"The worker process died {_MAX_FAILURES} times. The log may say why; check the machine's free memory too."
         )
         return "failed", Result(code="worker_died", message=message)
 

@@ -29,7 +29,7 @@ from ..reshard_options import ReshardOptions, job_options
 from ..resharding import write_resharded
 from ..storage import Store
 from ..wording import FrontEnd, front_end
-from . import versions
+from . import receipts, versions
 from .model import Result
 
 if TYPE_CHECKING:
@@ -51,6 +51,7 @@ class WorkerSettings:
     scheduler: str | None = None
     fsync: bool = True
     niceness: int = 0
+    receipts_in: str | None = None  # the output of a batch, if that is in a bucket
 
     def __post_init__(self) -> None:
         if self.scheduler is not None:  # fail now, and not once for each item
@@ -181,7 +182,13 @@ def _convert(task: dict[str, Any], progress: Progress) -> Result:
     to = Destination(task["output"], task["overwrite"], one_file=False)
     report = conversion.export(store, inputs, to, how)
     output_version = versions.output_version(Store(), to.path, report.files)
-    return Result(report.files, report.warnings, input_version, output_version)
+    result = Result(report.files, report.warnings, input_version, output_version)
+    try:
+        if task["receipts_in"]:
+            receipts.write(task["receipts_in"], task["source"], to.path, result)
+    except CkptsvcError as error:
+        result.warnings.append(f"A batch on another machine will not recognise this export: {error}")
+    return result
 
 
 def _send(message: dict[str, Any]) -> None:

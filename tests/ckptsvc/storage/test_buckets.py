@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import random
 import subprocess
 import threading
@@ -455,4 +456,35 @@ def test_batch_between_buckets(s3, cli, monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     url = s3.upload(PLAIN.run, s3.new_bucket() + "/run")
     assert [cli("batch", url, url + "-models").stdout.splitlines()[-1] for _ in "12"] == ["1 converted", "1 skipped"]
-    assert list(s3.tree(url + "-models")) == ["global_step3/model.safetensors"]
+    receipt, *exported = s3.tree(url + "-models")
+    assert exported == ["global_step3/model.safetensors"]
+    assert json.loads(s3.tree(url + "-models")[receipt]).keys() == {
+        "version",
+        "source",
+        "files",
+        "input_version",
+        "output_version",
+    }
+
+    def on_a_new_machine(*options):
+        monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / os.urandom(4).hex()))
+        return cli("batch", url, url + "-models", *options).stdout.splitlines()[-1]
+
+    assert (on_a_new_machine(), on_a_new_machine("--dtype=bf16")) == ("1 skipped", "1 converted")
+    ckptsvc.convert(LLAMA.run, url + "-models/global_step3", overwrite=True)
+    assert on_a_new_machine("--dtype=bf16") == "1 failed"
+
+
+@pytest.mark.parametrize(("outages", "state"), [(1, "succeeded"), (3, "failed")])
+def test_a_jobs_item_is_retried_after_an_outage_and_resumes(outages, state, s3, tmp_path, out):
+    (tmp_path / "sitecustomize.py").write_text("from ckptsvc.export import resuming; resuming._SMALLEST_BYTES = 0")
+    env = {"CKPTSVC_BUCKET_RETRIES": "0", "CKPTSVC_JOB_RETRY_SECONDS": "0.1", "PYTHONPATH": f"{tmp_path}:{ROOT}"}
+    url, turns = s3.new_bucket(), itertools.count()
+    s3.intercept = lambda method, path, _: method == "PUT" and "model-00002" in path and next(turns) < outages and 503
+    ckptsvc.convert(LLAMA.run, out, max_shard_size="20kB")
+    with serving(LLAMA.run, "--output-root", url, env=env) as http, ckptsvc.Client(str(http.base_url)) as client:
+        (item,) = client.wait(client.submit(pattern="*", max_shard_size="20kB"), check=False)["items"]
+    assert (item["state"], item["attempts"]) == (state, min(3, outages + 1))
+    assert s3.tree(item["output"]) == (tree(out) if state == "succeeded" else {})
+    uploads = [path for method, path, *_ in s3.requests if method == "PUT" and "staging" in path]
+    assert sum("model-00001" in path for path in uploads) == 1
