@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import random
+import socket
 import subprocess
 import threading
 import time
@@ -207,6 +208,22 @@ def test_an_outage_is_waited_out_for_the_configured_time_however_many_requests_f
     monkeypatch.setenv("CKPTSVC_BUCKET_RETRY_SECONDS", "2m")
     with pytest.raises(ckptsvc.UsageError, match="number of seconds"):
         ckptsvc.open(url)
+
+
+def test_answers_that_break_off_are_fetched_again(s3, large, out, monkeypatch):
+    serve, turns = s3.server.app, itertools.count()
+
+    def break_off(environ, start_response):
+        body = b"".join(serve(environ, start_response))
+        if len(body) > 100 and environ["REQUEST_METHOD"] == "GET" and next(turns) % 3 == 0:
+            yield body[: len(body) // 2]
+            environ["werkzeug.socket"].shutdown(socket.SHUT_RDWR)
+        else:
+            yield body
+
+    monkeypatch.setattr(s3.server, "app", break_off)
+    ckptsvc.convert(large[2], out, optimizer=True)
+    assert_export_is(out, large[1])
 
 
 def test_a_slow_upload_is_not_taken_for_a_silent_server(s3, monkeypatch):
