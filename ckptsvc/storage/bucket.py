@@ -7,9 +7,9 @@ import functools
 import hashlib
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import timedelta
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
 
 from ..errors import AccessDenied, CkptsvcError, NotFound, OutputError, UsageError
 from ..wording import option
@@ -29,6 +29,8 @@ if TYPE_CHECKING:
     from obstore import ObjectMeta
     from obstore.store import ObjectStore
 
+P = ParamSpec("P")
+T = TypeVar("T")
 _PART_BYTES = 8 << 20
 _MOST_PARTS = 10_000
 _PARTS_AT_ONCE = 4
@@ -49,6 +51,22 @@ def _connected(url: str, settings: frozenset[tuple[str, str]]) -> Bucket:
     return Bucket(url, dict(settings))
 
 
+def _again_if_cut_off(read: Callable[Concatenate[Bucket, P], T]) -> Callable[Concatenate[Bucket, P], T]:
+    """obstore retries a request, but not always an answer that breaks off, as when the server restarts."""
+
+    def persistent(bucket: Bucket, /, *arguments: P.args, **keywords: P.kwargs) -> T:
+        pauses = bucket._connection.pauses()
+        while True:
+            try:
+                return read(bucket, *arguments, **keywords)
+            except CkptsvcError as error:
+                if "response body" not in str(error) or (pause := next(pauses, None)) is None:
+                    raise
+            time.sleep(pause)
+
+    return persistent
+
+
 class Bucket:
     def __init__(self, url: str, settings: dict[str, str]) -> None:
         self._url = url
@@ -63,6 +81,7 @@ class Bucket:
     def exists(self, path: str) -> bool:
         return self._head(path) is not None or self.is_folder(path)
 
+    @_again_if_cut_off
     def is_folder(self, path: str) -> bool:
         key = _key(path)
         try:
@@ -95,10 +114,12 @@ class Bucket:
                 files = self.files_below(path)
         return tuple(sorted(files)), tuple(sorted(folders)), meta and _file(path, meta)
 
+    @_again_if_cut_off
     def files_below(self, path: str) -> list[File]:
         with self._explaining(path):
             return [_file(f"{self._url}/{meta['path']}", meta) for meta in self._client.list(_key(path)).collect()]
 
+    @_again_if_cut_off
     def few_files_below(self, path: str, most: int) -> list[File]:
         """Nothing if there are more than `most`, or if some of them cannot be listed."""
         files: list[File] = []
@@ -110,6 +131,7 @@ class Bucket:
             return files
         return []
 
+    @_again_if_cut_off
     def fetch(self, file: File, start: int, stop: int) -> memoryview:
         """Each answer names the version that it is from, so bytes of two versions never mix."""
         try:
@@ -191,6 +213,7 @@ class Bucket:
             return self._client.head(_key(path)) if _key(path) else None
         return None
 
+    @_again_if_cut_off
     def entries(self, path: str) -> tuple[list[File], list[str]]:
         key = _key(path)
         with self._explaining(path, missing_is_fault=True):

@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from collections.abc import Mapping
+import time
+from collections.abc import Iterator, Mapping
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -58,6 +59,14 @@ class Connection:
 
     def client(self, **defaults: timedelta) -> ObjectStore:
         return self._client(defaults | self._options, self._retrying)
+
+    def pauses(self) -> Iterator[float]:
+        """The seconds to wait before each retry that we make ourselves, within the same limits as obstore's."""
+        deadline = time.monotonic() + self._retrying["retry_timeout"].total_seconds()
+        for retry in range(self._retrying["max_retries"]):
+            if time.monotonic() >= deadline:
+                return
+            yield min(0.1 * (retry + 1), 5)
 
     def abort_upload(self, error: BaseException) -> None:
         """obstore aborts a multipart upload, unless one of its last parts fails. Only S3's is aborted here."""
