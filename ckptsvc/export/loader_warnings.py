@@ -29,7 +29,7 @@ def loader_warnings(exported: Catalog, context: Context, file_names: Sequence[st
     """`exported` is the catalog after the transforms. The last of `file_names` is the weights file or its index."""
     if context.options.adapter or context.options.to == "hf":
         return
-    if trainer := trainer_of(exported):
+    if trainer := trainer_of(exported, context.configs.model):
         yield f"The names and layouts are {trainer}'s own. For from_pretrained, convert with {_hf()}."
         return
     config = context.configs.model

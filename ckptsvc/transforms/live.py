@@ -19,7 +19,7 @@ def for_transformers(catalog: Catalog, config: Config | None) -> Catalog:
 
     If the layout changes and the model's order is not known, the groups have no `order`.
     """
-    trainer = trainer_of(catalog)
+    trainer = trainer_of(catalog, config)
     if trainer != "Megatron" and not (config and (trainer or is_saved_model(catalog))):
         return catalog
     live = to_live(catalog, config)

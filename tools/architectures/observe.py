@@ -176,8 +176,9 @@ def _configs(config, path=""):
 
 def _settings(config):
     return {
-        f"{path}{key}": value
+        f"{path}{key}": saved.get(key, value) if type(value) is int else value  # a config may save another count
         for path, sub in _configs(config)
+        for saved in [sub.to_dict()]
         for key, value in vars(sub).items()
         if not isinstance(value, PreTrainedConfig) and not _IRRELEVANT.search(key)
     }

@@ -4,18 +4,39 @@ import itertools
 import re
 from collections import Counter
 
-from ckptsvc.transforms.architectures.names import Rename, Renames, template_of
+from ckptsvc.transforms.architectures.names import Rename, Renames, numbers_of, template_of
 
 _MOST_LITERAL_RULES = 2
 
 
 def shortest_rules(saved_names):
-    """The rules, and the names that only a rule for each single layer would explain."""
+    """The rules, and the names that they do not explain.
+
+    A rule with a literal number may fit the observed layers by chance, so as few numbers as possible are literal.
+    """
+    for is_allowed in (_has_no_literal, _has_no_literal_layer, lambda old: True):
+        rules, unexplained = _rules(saved_names, is_allowed)
+        if not unexplained:
+            break
+    return rules, unexplained
+
+
+def _has_no_literal(old):
+    return not numbers_of(old)
+
+
+def _has_no_literal_layer(old):
+    return not numbers_of(old.partition("#")[0])
+
+
+def _rules(saved_names, is_allowed):
     rules = []
     current = {name: name for name in saved_names}
     for length in range(max((name.count(".") for name in saved_names), default=0) + 2):
         while wrong := [name for name, saved in saved_names.items() if current[name] != saved]:
-            candidates = dict.fromkeys(rule for name in wrong for rule in _candidates(name, saved_names[name], length))
+            candidates = dict.fromkeys(
+                rule for name in wrong for rule in _candidates(name, saved_names[name], length) if is_allowed(rule.old)
+            )
             results = ((rule, _changes(rule, current)) for rule in candidates if rule.old not in {r.old for r in rules})
             scored = [(_score(rule, changes, current, saved_names), rule, changes) for rule, changes in results]
             score, rule, changes = max(scored, key=lambda entry: entry[0], default=((0,), None, None))

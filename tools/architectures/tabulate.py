@@ -25,7 +25,8 @@ def tabulate(model_type, observed):
     for architecture, (name, observations) in zip(tables.parse(table), observed.items(), strict=True):
         for observation in observations:
             names = [name for name in observation.shapes if name not in observation.buffers]
-            if in_registration_order(reversed(names), architecture) != names:
+            has_tied_layers = any(numbers_of(name) for tied in observation.ties for name in tied)
+            if has_tied_layers or in_registration_order(reversed(names), architecture) != names:
                 classes[name]["is_ordered"] = False
     return _with_shared_values(table)
 
@@ -38,6 +39,8 @@ def _entry(class_name, observations):
         known = conversions.setdefault(tuple(conversion["live"]), conversion)
         if known != conversion:
             unexplained.append(conversion["live"][0])
+    lists = tuple(f"{template}." for template, _ in _lengths(observations))
+    unexplained += (old for old, *_ in renames if numbers_of(old.partition("#")[0]) and old.startswith(lists))
     entry = {
         "tensors": _tree([_nested(observation, flags) for observation in observations]),
         "base_prefix": first.base_prefix,

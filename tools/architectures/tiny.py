@@ -4,6 +4,7 @@ import contextlib
 import copy
 import re
 import warnings
+from unittest import mock
 
 import torch
 import transformers
@@ -54,6 +55,7 @@ _ROPE = {"rope_type": "default", "rope_theta": 10000.0}
 
 def _adjustments(layers):
     """Settings that the general rules get wrong, by the name of the config's class."""
+    hybrid = ["hybrid", "linear_attention", *["hybrid"] * (layers - 2)]
     alternating = [at % 2 for at in range(layers)]
     return {
         "AutoformerConfig": {"context_length": 2},
@@ -72,7 +74,8 @@ def _adjustments(layers):
         "Qwen3OmniMoeTalkerTextConfig": {"shared_expert_intermediate_size": 48},
         "ReformerConfig": {"is_decoder": True, "axial_pos_embds": False},
         "TimeSeriesTransformerConfig": {"context_length": 2},
-        "ZambaConfig": {"layers_block_type": ["hybrid", "linear_attention", *["hybrid"] * (layers - 2)]},
+        "Zamba2Config": {"layers_block_type": hybrid, "hybrid_layer_ids": [0, *range(2, layers)]},
+        "ZambaConfig": {"layers_block_type": hybrid},
     }
 
 
@@ -119,7 +122,7 @@ def shrunk(model_type, layers, experts, divisor):
 
 
 def on_meta(class_name, config, dtype=torch.float32):
-    with torch.device("meta"), warnings.catch_warnings():
+    with torch.device("meta"), warnings.catch_warnings(), mock.patch.object(torch.nn.Linear, "reset_parameters"):
         warnings.simplefilter("ignore")
         return getattr(transformers, class_name)._from_config(copy.deepcopy(config), dtype=dtype)
 

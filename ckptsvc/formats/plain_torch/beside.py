@@ -61,7 +61,7 @@ def _attach(store: Store, catalog: Catalog, file: File, config: Config | None) -
         optimizer = TorchOptimizer(source.root, file)
         names, index = optimizer.own_names, NameIndex(catalog.parameters)
         has_own_names = names is not None and all(index.find(str(name)) for group in names for name in group)
-        live = catalog if has_own_names or trainer_of(catalog) else to_live(catalog, config)
+        live = catalog if has_own_names or trainer_of(catalog, config) else to_live(catalog, config)
         tree = SavedTree(source, optimizer.by_name(names or infer_names(optimizer, live, config)))
         entries = {parameter.name: Entry((parameter.name,), True) for parameter in live.stored}
         index = NameIndex(live.parameters)

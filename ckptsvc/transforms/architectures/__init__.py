@@ -13,18 +13,20 @@ import os
 from functools import lru_cache
 
 from ...catalog import Catalog
+from ..base import Config
 
 TABLES = os.path.join(os.path.dirname(__file__), "transformers.jsonl")
 NANOGPT_SETTINGS = {"n_layer": "n_layer", "n_head": "n_head", "n_embd": "n_embd", "block_size": "n_positions"}
 
 
-def trainer_of(catalog: Catalog) -> str | None:
+def trainer_of(catalog: Catalog, config: Config | None = None) -> str | None:
     """The name of the trainer in whose own layout the catalog is."""
     names = catalog.parameters
     if any(name.endswith(".self_attention.linear_qkv.weight") for name in names):
         return "Megatron"
     if {"tok_embeddings.weight", "layers.0.attention.wo.weight"} <= names.keys():
-        return "torchtitan"
+        # transformers saves a few model types under these names too.
+        return None if b'"tok_embeddings"' in table_of(str((config or {}).get("model_type"))) else "torchtitan"
     # nanoGPT's names are GPT-2's, so only its stored `model_args` tell the two apart.
     has_settings = NANOGPT_SETTINGS.keys() <= catalog.training.model_settings.keys()
     return "nanoGPT" if has_settings and any(name.endswith("transformer.wte.weight") for name in names) else None

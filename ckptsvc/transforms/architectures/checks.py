@@ -53,20 +53,24 @@ def absent_tensors(names: Collection[str], architecture: Architecture, config: C
         for part in name.split("."):
             branch = branch.setdefault(part, {})
 
-    def absent(node: Node, present: Tree | None, name: str) -> Iterator[str]:
+    def absent(node: Node, found: Tree | None, name: str) -> Iterator[str]:
         if node.flags is not None:
             is_optional = NOT_SAVED in node.flags or (TIED in node.flags and name not in aliases)
-            yield from () if present is not None or is_optional else (name,)
+            yield from () if found is not None or is_optional else (name,)
             return
-        present = present or {}
+        present = found or {}
         held = {template_of(part) for part in present}
         groups = {child.group for part, child in node.children.items() if part in held}
-        alternatives = {child.group for child in node.children.values()}
-        groups |= {0} | {group for group in alternatives if group > 0 and -group in alternatives - groups}
-        for part, child in node.children.items():
-            if child.group in groups:
-                for key in _numbers(present, name, architecture, config) if part == "#" else (part,):
+
+        def absent_of(group: int) -> Iterator[str]:
+            for part, child in node.children.items():
+                for key in _instances(part, present, name, architecture, config) if child.group == group else ():
                     yield from absent(child, present.get(key), joined(name, key))
+
+        for group in dict.fromkeys(child.group for child in node.children.values()):
+            lacks_both = group > 0 and -group not in groups and any(absent_of(-group))
+            if group == 0 or group in groups or lacks_both:
+                yield from absent_of(group)
 
     return absent(architecture.tensors, tree, "")
 
@@ -86,11 +90,13 @@ def wrong_sizes(catalog: Catalog, architecture: Architecture, config: Config) ->
             yield f"{name} has shape {list(shape)}, but {path} gives {size} for dimension {dim}"
 
 
-def _numbers(present: Tree, name: str, architecture: Architecture, config: Config) -> list[str]:
-    """The indices that a list of modules must have."""
-    held = [part for part in present if template_of(part) == "#"]
-    if template_of(name) not in architecture.lengths:
-        return held or ["0"]
+def _instances(part: str, present: Tree, name: str, architecture: Architecture, config: Config) -> list[str]:
+    """The children that the module `name` must have for one part of a template."""
+    if "#" not in part:
+        return [part]
+    held = [key for key in present if template_of(key) == part]
+    if part != "#" or template_of(name) not in architecture.lengths:
+        return held or [part.replace("#", "0")]
     length = _length(template_of(name), architecture, config)
     return list(map(str, range(max(1, len(held)) if length is None else min(length, limits.TENSORS))))
 

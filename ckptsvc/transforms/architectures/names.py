@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
-_NUMBER = re.compile(r"(?<![^.])[0-9]{1,9}(?![^.])")
+_NUMBER = re.compile(r"(?:(?<![^.])|(?<=\bexpert_))[0-9]{1,9}(?![^.])")  # some models name experts `expert_3`
 
 
 @lru_cache(maxsize=4096)

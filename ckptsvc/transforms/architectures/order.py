@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from ...catalog import Catalog
 from ..base import Config
 from .matching import best_match
-from .names import template_of
+from .names import numbers_of, template_of
 from .tables import BUFFER, NOT_SAVED, Architecture, architectures_with
 
 
@@ -50,7 +50,7 @@ def in_registration_order(names: Iterable[str], architecture: Architecture) -> l
         node, found = architecture.tensors, []
         for part in name.split("."):
             key = template_of(part)
-            found.append((list(node.children).index(key), int(part) if key == "#" else 0))
+            found.append((list(node.children).index(key), sum(numbers_of(part))))
             node = node.children[key]
         return found
 

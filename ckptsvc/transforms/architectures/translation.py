@@ -19,7 +19,7 @@ _TRAINERS = {"Megatron": megatron, "torchtitan": torchtitan, "nanoGPT": nanogpt}
 
 def from_trainer_layout(catalog: Catalog, configs: Configs) -> Catalog | None:
     """In saved names and with its `config` set, or None if the catalog is not in a trainer's own layout."""
-    if (trainer := trainer_of(catalog)) is None:
+    if (trainer := trainer_of(catalog, configs.model)) is None:
         return None
     plain = rearranged(catalog, {name: without_ddp(name) for name in catalog.parameters})
     converted: Catalog = _TRAINERS[trainer].to_hugging_face(plain, configs)

@@ -21,8 +21,8 @@ from tests.support.cases import load_export
 from tools.architectures import tiny
 
 CLASSES = tiny.classes_by_model_type()
-# These are refused by name, because no rule gives what transformers saves.
-REFUSED = set()
+# They save tensors joined in proportions that the tables do not have, so their saved form cannot be split again.
+NOT_REVERSIBLE = ("lara_mini", "nemo_speechlm")
 
 
 def check(class_name, config, folder):
@@ -38,7 +38,7 @@ def check(class_name, config, folder):
 
     report = ckptsvc.convert(run / "live.pt", folder / "out", to="hf", fsync=False)
 
-    assert report.warnings == []
+    assert [warning for warning in report.warnings if "placeholders" not in warning] == []  # a tiny size may be 0
     found = load_export(folder / "out")
     assert sorted(found) == sorted(expected)
     assert [name for name in found if not torch.equal(found[name], expected[name])] == []
@@ -50,15 +50,16 @@ def check(class_name, config, folder):
 def test_equals_save_pretrained(model_type, tmp_path):
     class_name = architectures_of(model_type)[0].name
     config = tiny.tiny_config(model_type, class_name, 11, 11) or tiny.tiny_config(model_type, class_name)
-    if model_type in REFUSED:
-        with pytest.raises(ckptsvc.ExportRefused, match=model_type):
-            check(class_name, config, tmp_path)
-        return
     model = check(class_name, config, tmp_path)
 
     # And back again, as for a base model or an optimizer that is stored by position.
     settings = json.loads((tmp_path / "run" / "config.json").read_text())
-    live = to_live(open_source(Store(), str(tmp_path / "saved")).catalog, settings)
+    saved = open_source(Store(), str(tmp_path / "saved")).catalog
+    if model_type in NOT_REVERSIBLE:
+        with pytest.raises(ckptsvc.ExportRefused, match="sizes of its parts"):
+            to_live(saved, settings)
+        return
+    live = to_live(saved, settings)
     shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
     assert {name: parameter.weight.shape for name, parameter in live.parameters.items()}.items() <= shapes.items()
     parameters = [name for name, _ in model.named_parameters() if name in live.parameters]
@@ -66,7 +67,7 @@ def test_equals_save_pretrained(model_type, tmp_path):
 
 
 def test_few_model_types_are_left_out():
-    assert sum(1 for name in CLASSES if architectures_of(name) and name not in REFUSED) > 0.93 * len(CLASSES)
+    assert sum(1 for name in CLASSES if architectures_of(name)) > 0.95 * len(CLASSES)
 
 
 @pytest.mark.parametrize(
