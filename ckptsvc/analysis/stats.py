@@ -73,15 +73,15 @@ def measure(store: Store, source: Source, selection: Selection, progress: Progre
     catalog = source.catalog
     selection.check(catalog)
     chosen = selection.parameters(catalog).items()
-    scan, outliers, packed = Scan(store, catalog.checksums, progress), OutlierScores(), []
+    scan, outliers, packed = Scan(store, catalog.checksums, progress), OutlierScores(), _PackedRows()
     for job, part in scan.run(lambda: chain.from_iterable(_jobs(catalog, *named, selection) for named in chosen)):
         for row, tensor in zip(job.rows(part), job.tensors, strict=True):
             outliers.add(row.name, row.state, tensor, row.peak)
-            packed.append(_pack(row))
+            packed.append(row, tensor)
     corrupt = [
         f"{mismatch}." for mismatch in scan.finish(UnreadBytes.SKIP if selection.is_partial else UnreadBytes.READ)
     ]
-    return report(source, selection, Rows(range(len(packed)), partial(_unpack, packed, outliers.scores())), corrupt)
+    return report(source, selection, Rows(range(len(packed)), partial(packed.row, outliers.scores())), corrupt)
 
 
 def report(source: Source, selection: Selection, rows: Sequence[TensorStats], corrupt: list[str]) -> Stats:
@@ -94,27 +94,41 @@ def report(source: Source, selection: Selection, rows: Sequence[TensorStats], co
     return Stats(catalog.path, source.chosen, catalog.training.step, rows, corrupt, warnings)
 
 
-_fields_of_row = attrgetter(*(field.name for field in fields(TensorStats)))
+_figures_of = attrgetter(*(field.name for field in fields(TensorStats)[5:]))  # those after `element_count`
+_Kind = tuple[tuple[int, ...], str, int]  # shape, dtype and element count
 
 
-def _pack(row: TensorStats) -> bytes:
-    histogram = row.histogram
-    values = [None if value is histogram else value for value in _fields_of_row(row)]
-    if histogram is None:
-        return marshal.dumps((values, None))
-    highest = max(histogram.counts)
-    counts = array(
-        "B" if highest < 2**8 else "H" if highest < 2**16 else "I" if highest < 2**32 else "Q", histogram.counts
-    )
-    return marshal.dumps((values, (histogram.start, histogram.width, counts.typecode, bytes(counts))))
+class _PackedRows:
+    """About 200 bytes for each row."""
 
+    def __init__(self) -> None:
+        self._names: list[str] = []
+        self._states: list[str] = []
+        self._kinds: list[_Kind] = []
+        self._shared: dict[_Kind, _Kind] = {}
+        self._packed: list[bytes] = []
 
-def _unpack(packed: Sequence[bytes], scores: Sequence[float], at: int) -> TensorStats:
-    values, bins = marshal.loads(packed[at])
-    row = TensorStats(*values)
-    row.outlier = finite(scores[at])
-    row.histogram = bins and Histogram(bins[0], bins[1], array(*bins[2:]).tolist())
-    return row
+    def __len__(self) -> int:
+        return len(self._packed)
+
+    def append(self, row: TensorStats, tensor: Tensor) -> None:
+        histogram, row.histogram, bins = row.histogram, None, None
+        if histogram is not None:
+            highest = max(histogram.counts)
+            code = "B" if highest < 2**8 else "H" if highest < 2**16 else "I" if highest < 2**32 else "Q"
+            bins = (histogram.start, histogram.width, code, array(code, histogram.counts).tobytes())
+        self._names.append(row.name)
+        self._states.append(row.state)
+        kind = (tensor.shape, row.dtype, row.element_count)
+        self._kinds.append(self._shared.setdefault(kind, kind))
+        self._packed.append(marshal.dumps((_figures_of(row), bins)))
+
+    def row(self, scores: Sequence[float], at: int) -> TensorStats:
+        (shape, dtype, count), (figures, bins) = self._kinds[at], marshal.loads(self._packed[at])
+        row = TensorStats(self._names[at], self._states[at], list(shape), dtype, count, *figures)
+        row.outlier = finite(scores[at])
+        row.histogram = bins and Histogram(bins[0], bins[1], array(*bins[2:]).tolist())
+        return row
 
 
 def _jobs(catalog: Catalog, name: str, parameter: Parameter, selection: Selection) -> Iterator[_Job]:

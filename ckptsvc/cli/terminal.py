@@ -7,8 +7,9 @@ import dataclasses
 import json
 import os
 import sys
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import zip_longest
+from itertools import islice, zip_longest
 from typing import Any
 
 from ..documents import error_fields, fields_of
@@ -16,6 +17,8 @@ from ..errors import CkptsvcError
 from ..wording import inert
 
 _LONGEST_INDENTED_LIST = 4
+
+_BLOCK_ROWS = 1000
 
 
 def print_line(line: str = "") -> None:
@@ -78,15 +81,20 @@ def exit_with(status: int) -> None:
 def print_table(rows: Sequence[Sequence[str]], numeric: Sequence[int] = ()) -> None:
     """Never wraps or cuts, so that a name can be copied and the table searched with grep.
 
-    It iterates twice and stores no row, so that lazily built rows take no memory.
+    The rows wait in compressed blocks until the widths are known, so that lazily built ones take little memory.
     """
     widths: list[int] = []
-    for row in rows:
-        widths = list(map(max, zip_longest(widths, map(len, map(inert, row)), fillvalue=0)))
-    for row in rows:
-        cells = enumerate(map(inert, row))
-        padded = (cell.rjust(widths[at]) if at in numeric else cell.ljust(widths[at]) for at, cell in cells)
-        print_line("  ".join(padded).rstrip())
+    blocks, pending = [], iter(rows)
+    while block := [row if "".join(row).isprintable() else [*map(inert, row)] for row in islice(pending, _BLOCK_ROWS)]:
+        longest = (max(map(len, column)) for column in zip_longest(*block, fillvalue=""))
+        widths = list(map(max, zip_longest(widths, longest, fillvalue=0)))
+        blocks.append(zlib.compress("\n".join(map("\t".join, block)).encode(), 1))
+    formats = [f"%{'' if at in numeric else '-'}{width}s" for at, width in enumerate(widths)]
+    templates = ["  ".join(formats[:count]) for count in range(len(widths) + 1)]
+    for packed in blocks:
+        for line in zlib.decompress(packed).decode().split("\n"):
+            cells = tuple(line.split("\t")) if line else ()
+            print_line((templates[len(cells)] % cells).rstrip())
 
 
 @contextlib.contextmanager

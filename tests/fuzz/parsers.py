@@ -10,6 +10,7 @@ import zipfile
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 import safetensors
 
@@ -18,7 +19,9 @@ from ckptsvc.formats.dcp.metadata import read_metadata
 from ckptsvc.formats.native.manifest import read_manifest
 from ckptsvc.formats.safetensors.header import read_header
 from ckptsvc.formats.torchfile import Opaque, TorchFiles
+from ckptsvc.formats.torchfile.items import read_items
 from ckptsvc.formats.torchfile.unpickle import Truncated, unpickle
+from ckptsvc.formats.torchfile.values import builders
 from ckptsvc.formats.torchfile.zipdir import ZipDirectory
 from ckptsvc.service import ranges
 from ckptsvc.storage import File, Reader, damaged
@@ -99,6 +102,21 @@ def plain_pickle(data):
     with contextlib.suppress(ValueError, TypeError, AttributeError, IndexError, OverflowError, pickle.UnpicklingError):
         if all(_PLAIN.fullmatch(operation.name) for operation, _, _ in pickletools.genops(data)):
             assert _has_stand_in(ours) or repr(ours) == repr(pickle.loads(data))
+
+
+def state_dict_items(data):
+    """The shortcut for large state dicts finds the same as the interpreter alone, wherever that accepts the bytes."""
+    try:
+        quick, _ = unpickle(data, 0, builders({}), SOMEWHERE, shortcut=read_items)
+        plain, _ = unpickle(data, 0, builders({}), SOMEWHERE)
+    except Truncated:
+        raise damaged(SOMEWHERE, "is cut short") from None
+    assert _has_stand_in(plain) or repr(quick) == repr(plain)
+
+
+def state_dict_seeds():
+    """Written by torch.save. Its first dicts fill the memo's one-byte numbers, and the shortcut reads the others."""
+    return [(Path(__file__).parent / "state-dict.pkl").read_bytes()]
 
 
 def _has_stand_in(value):

@@ -14,6 +14,7 @@ def _from(*patterns):
 TARGETS = {
     "pickle": Parser(parsers.torch_pickle, cache(parsers.torch_pickle_seeds)),
     "plain-pickle": Parser(parsers.plain_pickle, cache(parsers.plain_pickle_seeds)),
+    "state-dict": Parser(parsers.state_dict_items, cache(parsers.state_dict_seeds)),
     "zip": Parser(parsers.zip_directory, _from("checkpoints/z2-one-rank/checkpoint/*/*optim_states.pt")),
     "legacy": Parser(parsers.torch_file, _from("checkpoints/z2-legacy-container/checkpoint/*/*_0_*optim_states.pt")),
     "safetensors-header": Parser(parsers.safetensors_header, cache(parsers.safetensors_seeds)),

@@ -31,7 +31,7 @@ _STRUCT_CODES = {
 }
 _PICKLE_BYTES_KEPT = 2 << 20
 _LARGE_PICKLE = 128 << 10
-# Matches a storage's key, its memo index and its device. Only a verbatim tree keeps the device.
+# Matches a storage's key, its memo index and its device. No tree keeps the device of a storage.
 _DEVICE = re.compile(
     rb"X[\x01-\x09]\0\0\0[0-9]{1,9}(?:q.|r....)X[\x05-\x07]\0\0\0([a-z]{3,4}:[0-9]{1,2})[qr]", re.DOTALL
 )
@@ -57,6 +57,7 @@ class TorchFiles:
         # Only the latest large one, kept separately so that small ones do not evict it.
         self._large_tree: dict[bytes, Any] = {}
         self._alike: set[tuple[File, int, int]] = set()  # the size and CRC of each pickle that equals this file's
+        self._unlike: set[File] = set()  # whose pickle differed from another's, as it does with a rank's own state
 
     def open(self, file: File) -> TorchFile:
         start = self.reader.read_start(file, 32)
@@ -81,7 +82,7 @@ class TorchFiles:
         Only the first entry of its directory is read, and its pickle only if that entry has a new checksum.
         """
         known = other.directory.member("data.pkl") if other.directory else None
-        if known is None or not known.crc or known.size < _LARGE_PICKLE:
+        if known is None or not known.crc or known.size < _LARGE_PICKLE or other.file in self._unlike:
             return None
         try:
             if not self.reader.read_start(file, 32).startswith(zipdir.SIGNATURE):
@@ -95,6 +96,7 @@ class TorchFiles:
         key = (other.file, pickle.size, pickle.crc)
         if key not in self._alike and (pickle.size, pickle.crc) != (known.size, known.crc):
             if self._tree(directory.read(pickle), file) is not other.root:
+                self._unlike.add(other.file)
                 return None
             self._alike.add(key)
         return TorchFile(file, other.root, self, directory, {})
@@ -107,7 +109,7 @@ class TorchFiles:
             self.open(file)
 
     def _tree(self, pickle: bytes, file: File) -> Any:
-        key = hashlib.sha256(pickle if self._verbatim else _without_device(pickle)).digest()
+        key = hashlib.sha256(_without_device(pickle, self._verbatim)).digest()
         is_large = len(pickle) > _PICKLE_BYTES_KEPT
         trees = self._large_tree if is_large else self._trees
         if key in trees:
@@ -249,11 +251,14 @@ def _repeated_bytes(stored: StoredTensor) -> int:
     return max(0, math.prod(stored.shape) * stored.dtype.size - stored.storage.size)
 
 
-def _without_device(pickle: bytes) -> bytes:
+def _without_device(pickle: bytes, only_of_storages: bool) -> bytes:
     """The pickles of stage 3's ranks differ only in their GPU's name. Without it, they are parsed only once."""
     if (match := _DEVICE.search(pickle)) is None:
         return pickle
-    return pickle.replace(pickle[match.start(1) - 5 : match.end(1)], b"X\0\0\0\0")
+    device = pickle[match.start(1) - 5 : match.end(1)]
+    if only_of_storages and pickle.count(device) != _DEVICE.findall(pickle).count(match[1]):
+        return pickle
+    return pickle.replace(device, b"X\0\0\0\0")
 
 
 def _is_contiguous(stored: StoredTensor) -> bool:

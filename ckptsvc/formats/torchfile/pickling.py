@@ -65,6 +65,9 @@ class _Writer:
             out += b"G" + struct.pack(">d", value)
         elif id(value) in self._memo:
             out += b"j" + struct.pack("<I", self._memo[id(value)][0])
+        elif kind is str:
+            self._immutable(value)
+            self._memoize(value)
         elif (identity := self._persistent_id(value)) is not None:
             self._temporary_tuple(identity)
             out += b"Q"
@@ -87,7 +90,9 @@ class _Writer:
         """Write a tuple, and the tuples in it, without memoizing them."""
         self.out += b"("
         for item in items:
-            if type(item) is tuple:
+            if type(item) is int:
+                self._integer(item)
+            elif type(item) is tuple:
                 self._temporary_tuple(item)
             else:
                 self.save(item)

@@ -7,7 +7,7 @@ from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from zlib_ng.zlib_ng import crc32
 
@@ -142,6 +142,25 @@ class _ZipRecords:
         return (self.archives[0].render_header(index, crcs[index]) for index in needed)
 
 
+class PickledTree(NamedTuple):
+    """It may be given as the root of several archives, to pickle a large tree only once."""
+
+    data: bytes
+    keys: dict[NewStorage, str]
+
+    @classmethod
+    def of(cls, root: Any, copy_storage: CopyStorage | None) -> PickledTree:
+        keys: dict[NewStorage, str] = {}
+
+        def persistent_id(value: Any) -> tuple[Any, ...] | None:
+            storage = copy_storage(value) if copy_storage and type(value) is Storage else value
+            if type(storage) is not NewStorage:
+                return None
+            return storage.persistent_id(keys.setdefault(storage, str(len(keys))))
+
+        return cls(dumps(root, persistent_id), keys)
+
+
 class Archives:
     """Plans a file that holds one or more `torch.save` archives, one after another."""
 
@@ -160,20 +179,9 @@ class Archives:
         more_members: Mapping[str, bytes] | None = None,
     ) -> tuple[int, int]:
         """Returns the archive's offset and size. `copy_storage` handles the parts of `root` read from another file."""
-        keys: dict[NewStorage, str] = {}
-
-        def persistent_id(value: Any) -> tuple[Any, ...] | None:
-            storage = copy_storage(value) if copy_storage and type(value) is Storage else value
-            if type(storage) is not NewStorage:
-                return None
-            return storage.persistent_id(keys.setdefault(storage, str(len(keys))))
-
-        small = {
-            "data.pkl": dumps(root, persistent_id),
-            "byteorder": b"little",
-            "version": b"3\n",
-            **(more_members or {}),
-        }
+        pickled = root if type(root) is PickledTree else PickledTree.of(root, copy_storage)
+        keys = dict(pickled.keys)
+        small = {"data.pkl": pickled.data, "byteorder": b"little", "version": b"3\n", **(more_members or {})}
         small |= {f"data/{keys.pop(storage)}": storage.literal for storage in list(keys) if storage.literal is not None}
         archive = _Archive(self.size + -self.size % _ALIGNMENT, folder, small)
         for storage, key in keys.items():

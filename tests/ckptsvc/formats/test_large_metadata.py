@@ -149,3 +149,18 @@ def test_model_files_with_the_first_ones_pickle_are_left_to_verify(tmp_path, mon
         spoil()
         with pytest.raises(ckptsvc.DamagedCheckpoint, match=last.name):
             ckptsvc.open(tmp_path)
+
+
+@pytest.mark.parametrize("own_state", [lambda _: 7, int, "cuda:{}".format, lambda rank: torch.tensor([rank, 1])])
+def test_resharding_shares_a_pickle_only_between_ranks_with_nothing_of_their_own(tmp_path, monkeypatch, own_state):
+    write_deepspeed(tmp_path / "run", Model.of_experts(5), 3, 2)
+    name = "global_step3/zero_pp_rank_{}_mp_rank_00_model_states.pt".format
+    for rank in range(2):
+        tree = torch.load(tmp_path / "run" / name(rank), map_location="cpu") | {"own": own_state(rank)}
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.serialization, "location_tag", lambda _, rank=rank: f"cuda:{rank}")
+            torch.save(tree, tmp_path / "run" / name(rank))
+    ckptsvc.reshard(tmp_path / "run", tmp_path / "out", world_size=4)
+    found = [torch.load(tmp_path / "out" / name(rank), weights_only=False) for rank in range(4)]
+    assert [repr(tree["own"]) for tree in found] == [repr(own_state(rank % 2)) for rank in range(4)]
+    assert all(len(tree["module"]) == 5 for tree in found)

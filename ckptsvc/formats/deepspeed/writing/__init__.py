@@ -51,7 +51,7 @@ def plan_checkpoint(catalog: Catalog, request: ResumeRequest) -> CheckpointPlan:
 
     def model_file(rank: int) -> PlannedFile:
         state = passthrough.for_rank(rank)
-        file = plan_torch_file(model_names[rank], models.tree(rank, state), state.copy_storage)
+        file = plan_torch_file(model_names[rank], models.pickled(rank, state))
         passthrough.verify_copied_storages(state)
         return file
 

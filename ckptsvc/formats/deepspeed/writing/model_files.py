@@ -8,6 +8,7 @@ from typing import Any
 from ....catalog import Catalog, Parameter, partition_numel
 from ...torchfile.new_tensors import NewStorage, NewTensor, Run, Size, copy_of
 from ...torchfile.pickling import ordered_dict
+from ...torchfile.writing import PickledTree
 from .buffers import PlannedGroup
 from .frozen import plan_frozen
 from .passthrough import Passthrough, RankState
@@ -32,6 +33,7 @@ class ModelFiles:
         self._trained = {parameter.name: buffer.dtype for buffer in buffers for parameter in buffer.parameters}
         self._entries = {parameter.name: self._module_entry(parameter) for parameter in catalog.stored}
         self._frozen = plan_frozen(catalog, target.stage, passthrough, self._trained, warnings)
+        self._reusable: tuple[Any, PickledTree] | None = None  # with the tree of the file that it was made from
         training, named = catalog.training, catalog.parameters.items()
         self._common = {
             "global_steps": training.step or 0,
@@ -50,7 +52,17 @@ class ModelFiles:
     def name(self, rank: int) -> str:
         return f"{f'zero_pp_rank_{rank}_' if self._target.stage == 3 else ''}mp_rank_00_model_states.pt"
 
-    def tree(self, rank: int, saved: RankState) -> dict[Any, Any]:
+    def pickled(self, rank: int, saved: RankState) -> PickledTree:
+        """Ranks get the same pickle if their sources had the same, and no tensor in it is a rank's own."""
+        source_root = saved.source.root if saved.source else None
+        if self._reusable and self._reusable[0] is source_root:
+            return self._reusable[1]
+        pickled = PickledTree.of(self._tree(rank, saved), saved.copy_storage)
+        if source_root is not None and self.count > 1 and not (self._frozen or saved.copied):
+            self._reusable = (source_root, pickled)
+        return pickled
+
+    def _tree(self, rank: int, saved: RankState) -> dict[Any, Any]:
         catalog, entries = self._catalog, self._entries
         module: dict[str, Any] = {name: entries[parameter.name] for name, parameter in catalog.parameters.items()}
         # Stage 3's empty placeholder for a weight that it never stored would not load in another stage.
