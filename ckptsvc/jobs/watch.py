@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 import os
 import re
 import time
@@ -22,6 +23,7 @@ from .model import Item
 _TEMPORARY = ("no_space", "output_error", "bucket_error", "cluster_error", "worker_died", "read_failed")
 _RETRY_SECONDS = 60
 _STEPS_IN_A_LOOK = 100  # this many new steps are looked at, and this many old ones in turn
+_FOLDERS_WATCHED = 1000
 _QUICK_SEARCH_SECONDS = 0.05  # of the processor
 _SEARCH_COST_SHARE = 0.01
 
@@ -77,9 +79,9 @@ class Watch:
 
 
 class _Search:
-    """A slow search of a disk is repeated when a folder has changed.
+    """A slow search of a disk is repeated when one of the newest folders, or one with several subfolders, has changed.
 
-    It is also repeated now and then, because the folders of some mounts keep their modification time.
+    It is also repeated now and then, for the other folders and for mounts whose folders keep their modification time.
     """
 
     def __init__(self, batch: Batch) -> None:
@@ -102,11 +104,13 @@ class _Search:
             self._folder_times, self._valid_until = {}, 0.0
             if cost > _QUICK_SEARCH_SECONDS and self._steps and not urls.is_url(self._batch.root):
                 self._valid_until = time.monotonic() + cost / _SEARCH_COST_SHARE
-                for path in store.listed_folders:
-                    modified = times[path] if path in times else _modified_ns(path)
-                    # A time that was taken after the listing may hide a change. None never matches a folder's time.
-                    is_sure = path in times or (modified or 0) < began_ns - 10**9
-                    self._folder_times[path] = modified if is_sure else None
+                found = {path: times[path] if path in times else _modified_ns(path) for path in store.listed_folders}
+                newest = set(heapq.nlargest(_FOLDERS_WATCHED, found, key=lambda path: found[path] or 0))
+                for path, modified in found.items():
+                    if path in newest or len(store.listing(path).folders) > 1:
+                        # A time that was taken after the listing may hide a change. None matches no folder's time.
+                        is_sure = path in times or (modified or 0) < began_ns - 10**9
+                        self._folder_times[path] = modified if is_sure else None
         return self._steps, changed[:_STEPS_IN_A_LOOK]
 
 
