@@ -20,7 +20,7 @@ from .catalog import DType, SingleFile, Tensor
 from .reading import BLOCK_BYTES, TensorReader
 from .reading.coalescing import ElementRange, small_partition_count
 from .reading.source_order import SourceBlock, SourceOrder
-from .storage import File, urls
+from .storage import File, mounts
 
 
 class Entry(NamedTuple):
@@ -132,7 +132,7 @@ class PlannedFile:
     @cached_property
     def from_bucket(self) -> bool:
         firsts = (next(output.source.fragments(0, min(1, output.source.numel)), None) for output in self.outputs)
-        return next((urls.is_url(first.file.path) for first in firsts if first), False)
+        return next((mounts.is_remote(first.file.path) for first in firsts if first), False)
 
     @cached_property
     def small_partitions_per_tensor(self) -> int:

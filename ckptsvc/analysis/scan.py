@@ -23,7 +23,7 @@ from ..reading import ChecksumVerifier, TensorReader, UnreadBytes
 from ..reading.casts import cast as cast_elements
 from ..reading.checksums import describe_mismatch
 from ..reading.source_order import REMOTE_THREADS, SourceBlock, SourceOrder
-from ..storage import File, Store, urls
+from ..storage import File, Store, mounts
 
 Array = NDArray[Any]
 Part = TypeVar("Part")
@@ -122,7 +122,7 @@ class Scan:
     def __init__(self, store: Store, checksums: Mapping[File, Checksums], progress: Progress | None = None) -> None:
         self._store = store
         self._progress = progress
-        self._is_remote = any(urls.is_url(file.path) for file in checksums)
+        self._is_remote = any(mounts.is_remote(file.path) for file in checksums)
         self.verifier = _CollectingVerifier(checksums)
 
     def run(

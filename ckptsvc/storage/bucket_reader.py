@@ -5,10 +5,12 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from itertools import dropwhile
 from typing import NamedTuple, TypeVar
 
-from .bucket import bucket_of
+from . import urls
+from .disk import DiskReader
 from .files import File
 
 T = TypeVar("T")
@@ -41,9 +43,20 @@ def fetch_each(ranges: Sequence[tuple[File, int, int]]) -> list[memoryview]:
 
     def fetch(wanted: tuple[File, int, int]) -> memoryview:
         file, offset, size = wanted
-        return bucket_of(file.path).fetch(file, offset, offset + size)
+        return _fetch(file, offset, offset + size)
 
     return [fetch(ranges[0])] if len(ranges) == 1 else at_once(fetch, ranges)
+
+
+def _fetch(file: File, start: int, stop: int) -> memoryview:
+    if urls.is_url(file.path):
+        from .bucket import bucket_of
+
+        return bucket_of(file.path).fetch(file, start, stop)
+    data = memoryview(bytearray(stop - start))
+    with closing(DiskReader(1)) as reader:  # a mounted bucket has one request under way for each descriptor
+        reader.read_into(file, start, data)
+    return data
 
 
 class Span(NamedTuple):
@@ -107,7 +120,7 @@ class BucketReader:
             if len(self._pages) >= _PAGES_KEPT:
                 del self._pages[next(iter(self._pages))]
             start = number * _PAGE
-            self._pages[file, number] = bucket_of(file.path).fetch(file, start, min(start + _PAGE, file.size))
+            self._pages[file, number] = _fetch(file, start, min(start + _PAGE, file.size))
         return self._pages[file, number]
 
 
@@ -238,7 +251,7 @@ def _fetch_all(targets: Sequence[tuple[Span, memoryview]]) -> None:
 
     def fetch(part: tuple[File, int, memoryview]) -> None:
         file, offset, buffer = part
-        buffer[:] = bucket_of(file.path).fetch(file, offset, offset + len(buffer))
+        buffer[:] = _fetch(file, offset, offset + len(buffer))
 
     small = all(span.size <= _LARGEST_SMALL_REQUEST for span, _ in targets)
     list((_small_requests if small else _large_requests).map(fetch, parts()))

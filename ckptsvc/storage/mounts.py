@@ -1,15 +1,36 @@
-"""What a FUSE mount allows. Those of buckets often take a file only from its start to its end."""
+"""FUSE mounts. On a mounted bucket each seek is a request, and a file can often be written only from start to end."""
 
 from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import os
+import re
 from pathlib import Path
 
 from ..errors import OutputError
+from . import urls
 
 _REFUSALS = (errno.EPERM, errno.ESPIPE, errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EIO, errno.EBADF)
+_MOUNT_TABLE = "/proc/self/mounts"
+_BUCKET_FILE_SYSTEMS = (b"fuse.rclone", b"fuse.s3fs", b"fuse.gcsfuse")
+
+
+def is_remote(path: str) -> bool:
+    """Only speed depends on it. It follows no links, and knows the mounts that existed when it was first asked."""
+    return urls.is_url(path) or path.startswith(_mounted_buckets())
+
+
+@functools.cache
+def _mounted_buckets() -> tuple[str, ...]:
+    try:
+        with open(_MOUNT_TABLE, "rb") as table:
+            folders = [fields[1] for fields in map(bytes.split, table) if fields[2] in _BUCKET_FILE_SYSTEMS]
+    except OSError:  # not Linux
+        return ()
+    unescaped = (re.sub(rb"\\([0-7]{3})", lambda octal: bytes([int(octal[1], 8)]), folder) for folder in folders)
+    return tuple(os.path.join(os.fsdecode(folder), "") for folder in unescaped)
 
 
 def may_be_fuse(path: str) -> bool:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from .. import limits
 from ..errors import AccessDenied, DamagedCheckpoint
-from . import hub, urls
+from . import hub, mounts, urls
 from .disk import Disk, DiskReader
 from .files import Decompressed, File, Listing, damaged
 
@@ -136,6 +136,7 @@ class Reader:
     def __init__(self, most_open: int, confine: Callable[[str], None] | None = None) -> None:
         self._disk = DiskReader(most_open, confine)
         self._buckets: BucketReader | None = None
+        self._expected: set[File] = set()  # those on a mounted bucket have their headers fetched together too
         self._buffer = memoryview(b"")
 
     def __enter__(self) -> Reader:
@@ -150,7 +151,8 @@ class Reader:
 
     def expect(self, files: Sequence[File]) -> None:
         """A hint that these are opened next, in this order, and are laid out alike."""
-        if files and urls.is_url(files[0].path):
+        if files and mounts.is_remote(files[0].path):
+            self._expected = set(files)
             self._bucket_reader().expect(files)
 
     def prefetch(self, ranges: Iterable[tuple[File, int, int]]) -> None:
@@ -166,7 +168,8 @@ class Reader:
 
             zstd.read_into(file, offset, buffer, self.read)
             return
-        (self._bucket_reader() if urls.is_url(file.path) else self._disk).read_into(file, offset, buffer)
+        is_fetched = urls.is_url(file.path) or file in self._expected
+        (self._bucket_reader() if is_fetched else self._disk).read_into(file, offset, buffer)
 
     def read_all(self, ranges: Sequence[tuple[File, int, int]]) -> list[memoryview]:
         """The bytes of each (file, offset, size), valid until the next call. A bucket is asked for all at once."""
