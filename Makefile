@@ -38,7 +38,7 @@ fuzz: .venv/dev-ready
 	$(BIN)/python -m tests.fuzz
 
 bench: .venv/dev-ready
-	@status=0; for name in convert reshard deploy layouts trainers analysis scale storage service save_load train; do \
+	@status=0; for name in convert reshard deploy layouts trainers analysis scale storage service cluster save_load train; do \
 		$(BIN)/python -m benchmarks.$$name || status=1; \
 	done; exit $$status
 

@@ -105,6 +105,7 @@ class _Task(NamedTuple):
     file: _UnfinishedFile
     start: int
     stop: int
+    worker: str | None = None  # the preferred one
 
 
 class DaskExecutor:
@@ -115,6 +116,7 @@ class DaskExecutor:
         self._state = state
         self._durable = durable
         self._tasks: dict[Any, _Task] = {}  # by future
+        self._threads: dict[str, int] = {}  # by worker
         self._frozen = FrozenWorkers(client)
         self._unfinished: set[_UnfinishedFile] = set()
         self._finished: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -128,9 +130,12 @@ class DaskExecutor:
             )
         source = _SharedValue((self._store.for_another_machine(), self._catalog.checksums))
         for file in files:
-            wanted_tasks = _TASKS_PER_THREAD * max(1, sum(self._client.nthreads().values()))
-            self._submit(source, file, transaction.add(file.name, file.size), wanted_tasks)
-            while len(self._unfinished) > wanted_tasks:  # bounds the number of plans in memory
+            self._threads = self._client.nthreads(self._frozen.usable)
+            slots = max(1, sum(self._threads.values()))
+            self._submit(source, file, transaction.add(file.name, file.size), _TASKS_PER_THREAD * slots)
+            # This bounds the plans in memory. An upload is long, so it waits here for whichever worker is free first.
+            most_unfinished = slots - 1 if urls.is_url(transaction.folder) else _TASKS_PER_THREAD * slots
+            while len(self._unfinished) > most_unfinished:
                 self._collect_one()
         while self._tasks:
             self._collect_one()
@@ -148,13 +153,21 @@ class DaskExecutor:
         unfinished = _UnfinishedFile(file.name, location, source, _SharedValue(file), records, len(ranges))
         self._unfinished.add(unfinished)
         for start, stop in ranges:
-            self._start(_Task(unfinished, start, stop))
+            self._start(_Task(unfinished, start, stop, self._least_busy() if urls.is_url(location) else None))
+
+    def _least_busy(self) -> str | None:
+        """Dask would prefer the worker that has the plan, although its network link is what limits an upload."""
+        tasks = Counter(task.worker for task in self._tasks.values())
+        return min(self._threads, key=lambda worker: tasks[worker] / self._threads[worker], default=None)
 
     def _start(self, task: _Task) -> None:
         file, workers = task.file, self._frozen.usable
         shared = file.source.on(self._client, workers), file.plan.on(self._client, workers)
         arguments = file.location, task.start, task.stop, self._durable, self._frozen.silence_seconds
-        future = self._client.submit(_run_task, *shared, *arguments, pure=False, workers=workers)
+        where: dict[str, Any] = {"workers": workers}
+        if task.worker and workers is None:
+            where = {"workers": [task.worker], "allow_other_workers": True}
+        future = self._client.submit(_run_task, *shared, *arguments, pure=False, **where)
         self._tasks[future] = task
         future.add_done_callback(self._finished.put)
 
@@ -184,7 +197,7 @@ class DaskExecutor:
             self._start_again(future)
             self._avoid_frozen_workers()
             return
-        file, start, stop = self._tasks.pop(future)
+        file, start, stop, _ = self._tasks.pop(future)
         future.release()
         file.results.append(result)
         if len(file.results) == file.task_count:
