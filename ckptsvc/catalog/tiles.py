@@ -7,11 +7,12 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import accumulate, pairwise
+from operator import add, le, lt
 from typing import NamedTuple, Protocol
 
-from .boxes import Box, Shape, dot, row_major_strides
+from .boxes import Box, Shape, coordinates, dot, row_major_strides
 from .layouts import Fragment, Tensor
-from .view_layouts import Composite, View, is_reordered
+from .view_layouts import Composite, Region, View, is_reordered
 from .views import slice_box
 
 
@@ -98,6 +99,7 @@ class Grid:
 
 
 grid_of = lru_cache(maxsize=32)(Grid)
+_strides_of = lru_cache(maxsize=256)(row_major_strides)
 
 
 class Tiles(Protocol):
@@ -121,6 +123,16 @@ class Tiled(Composite):
         if self._is_reordered is None:
             self._is_reordered = any(is_reordered(self._tiles[number].source) for number in self._grid.numbers)
         return self._is_reordered
+
+    def region_at(self, position: int) -> Region:
+        grid, at = self._grid, coordinates(position, self.shape)
+        for index in range(bisect_right(grid.ends, position), bisect_right(grid.starts, position)):
+            corner, shape = grid.boxes[index]
+            if all(map(le, corner, at)) and all(map(lt, at, map(add, corner, shape))):
+                box, source, origin = self._tiles[grid.numbers[index]]
+                source = source if source.shape == shape else slice_box(source, Box(origin, shape))
+                return Region(self.frame, box, source, 0, _strides_of(shape))
+        raise IndexError(position)
 
     def parts(self, start: int, stop: int) -> Iterator[tuple[Box, Tensor, int, int]]:
         for (box, source, origin), first, last in self._tiles_in(start, stop):
