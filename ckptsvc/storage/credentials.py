@@ -72,13 +72,13 @@ def _aws(variables: Variables) -> Access:
     paths = {name: os.path.expanduser(variables.get(name, default)) for name, default in _AWS_FILES.items()}
     for name, path in paths.items():
         if name in variables and not os.path.exists(path):
-            raise AccessDenied(f"{name} names {path}, which does not exist. Correct it or unset it.")
+            raise _refused(f"{name} names {path}, which does not exist. Correct it or unset it.")
     profile = variables.get("AWS_PROFILE") or variables.get("AWS_DEFAULT_PROFILE")
     if profile or any(map(os.path.isfile, paths.values())):
         access = _aws_profile(profile, variables)
     has_identity = access.provider or any(name.startswith(_AWS_MACHINE) for name in variables)
     if not has_identity and is_true(variables.get("AWS_EC2_METADATA_DISABLED")):
-        raise AccessDenied(
+        raise _refused(
             "No AWS credentials were found, and AWS_EC2_METADATA_DISABLED rules out the machine's own. Set "
             "AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
         )
@@ -92,7 +92,7 @@ def _aws_profile(name: str | None, variables: Variables) -> Access:
         import botocore.exceptions
         import botocore.session
     except ImportError:
-        raise AccessDenied(f"{what} needs botocore, of the extra `cloud`. Run `pip install botocore`.") from None
+        raise _refused(f"{what} needs botocore, of the extra `cloud`. Run `pip install botocore`.") from None
 
     def provide() -> dict[str, Any]:
         keys = found.get_frozen_credentials()
@@ -113,9 +113,9 @@ def _aws_profile(name: str | None, variables: Variables) -> Access:
             provide()  # so that an expired login shows here, with the profile's name
     except (botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError, OSError, ValueError) as error:
         advice = "Check it with `aws sts get-caller-identity`. For SSO, run `aws sso login`."
-        raise AccessDenied(f"{what} cannot be used ({' '.join(str(error).split())}). {advice}") from None
+        raise _refused(f"{what} cannot be used ({' '.join(str(error).split())}). {advice}") from None
     if name and not found:
-        raise AccessDenied(f"{what} has no credentials. Add some, or unset AWS_PROFILE to use the machine's identity.")
+        raise _refused(f"{what} has no credentials. Add some, or unset AWS_PROFILE to use the machine's identity.")
     service = session.full_config.get("services", {}).get(profile.get("services"), {}).get("s3", {})
     config = {}
     if not any(variable.startswith("AWS_ENDPOINT") for variable in variables):
@@ -142,9 +142,9 @@ def _google(variables: Variables) -> Access:
         kind = json.loads(Path(path).read_bytes())["type"]
     except (OSError, ValueError, LookupError, TypeError) as error:
         cause = getattr(error, "strerror", None) or "it is not a JSON file of credentials"
-        raise AccessDenied(f"{what} cannot be read: {cause}. Name a service account's key file.") from None
+        raise _refused(f"{what} cannot be read: {cause}. Name a service account's key file.") from None
     if kind not in ("service_account", "authorized_user"):
-        raise AccessDenied(
+        raise _refused(
             f"{what} holds credentials of the type {kind!r}, which ckptsvc cannot use. Name a service account's key "
             "file, or set GOOGLE_BEARER_TOKEN to an access token."
         )
@@ -165,7 +165,7 @@ def _azure(variables: Variables) -> Access:
     _require_with(variables, "AZURE_FEDERATED_TOKEN_FILE", "AZURE_CLIENT_ID", "AZURE_TENANT_ID")
     for name in ("AZURE_CLIENT_CERTIFICATE_PATH", "AZURE_PASSWORD"):
         if name in variables and "AZURE_CLIENT_SECRET" not in variables:
-            raise AccessDenied(f"ckptsvc cannot sign in with {name}. Set AZURE_CLIENT_SECRET or AZURE_STORAGE_SAS_KEY.")
+            raise _refused(f"ckptsvc cannot sign in with {name}. Set AZURE_CLIENT_SECRET or AZURE_STORAGE_SAS_KEY.")
     return Access(config)
 
 
@@ -177,7 +177,7 @@ def _connection_string(text: str) -> dict[str, Any]:
     account, endpoint = parts.get("accountname"), parts.get("blobendpoint")
     secret = {"account_key": parts.get("accountkey"), "sas_key": parts.get("sharedaccesssignature")}
     if not (account or endpoint) or not any(secret.values()):
-        raise AccessDenied(
+        raise _refused(
             "AZURE_STORAGE_CONNECTION_STRING needs AccountName or BlobEndpoint, and AccountKey or "
             "SharedAccessSignature. Put it in quotes, because a shell ends a command at a semicolon."
         )
@@ -190,4 +190,8 @@ def _connection_string(text: str) -> dict[str, Any]:
 def _require_with(variables: Variables, given: str, *needed: str) -> None:
     for name in needed:
         if given in variables and not {name, name.replace("AZURE_", "AZURE_STORAGE_")} & variables.keys():
-            raise AccessDenied(f"{given} is set, but {name} is not. Set both, or neither.")
+            raise _refused(f"{given} is set, but {name} is not. Set both, or neither.")
+
+
+def _refused(message: str) -> AccessDenied:
+    return AccessDenied(message, "credentials_unusable")
