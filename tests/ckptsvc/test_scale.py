@@ -27,7 +27,12 @@ from tests.support.synthetic import rewrite, write_run
 
 def count_calls(monkeypatch, owner, name):
     calls, original = [], getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *arguments: (calls.append(arguments), original(*arguments))[1])
+
+    def counted(*arguments, **keywords):
+        calls.append(arguments)
+        return original(*arguments, **keywords)
+
+    monkeypatch.setattr(owner, name, counted)
     return calls
 
 
