@@ -54,6 +54,13 @@ def with_setting(config: Config, path: str, value: Any) -> Config:
     return {**config, key: with_setting(config.get(key) or {}, rest, value) if rest else value}
 
 
+def with_output_scaling_stated(config: Config) -> Config:
+    """Call this before untying. Without its own setting, T5 scales its decoder's output only if the head is tied."""
+    if config.get("model_type") not in ("t5", "longt5", "umt5"):
+        return config
+    return {"scale_decoder_outputs": config.get("tie_word_embeddings") is not False, **config}
+
+
 def with_names(catalog: Catalog, names: Mapping[str, str]) -> Catalog:
     """Keep only the tensors in `names`, each under the name that it maps to. Tied names stay tied."""
     if len(names) == len(catalog.parameters) and all(old == new for old, new in names.items()):

@@ -195,6 +195,10 @@ def _other_values(key, value, model_class):
     """Values of a setting that may add, remove or resize tensors."""
     if isinstance(value, bool):
         return [not value]
+    if key == "moe_layers" and value:  # Llama 4 Maverick has dense layers between them
+        return [value[1::2]]
+    if (key, value) == ("norm_rel_ebd", "none"):  # DeBERTa-v3
+        return ["layer_norm"]
     if key == "id2label":
         return [dict(enumerate("abcdefg"))]
     if isinstance(value, int | float):

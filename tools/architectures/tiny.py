@@ -61,6 +61,7 @@ def _adjustments(layers):
         "AutoformerConfig": {"context_length": 2},
         "CohereCompassTextConfig": {"rope_parameters": {"full_attention": _ROPE | {"mrope_section": [1, 1, 2]}}},
         "DbrxAttentionConfig": {"rope_theta": 10000.0},
+        "DebertaV2Config": {"norm_rel_ebd": "none"},  # the model reads it, but the config's class lacks it
         "DeepseekOcr2TextConfig": {"mlp_layer_types": [("dense", "sparse")[odd] for odd in alternating]},
         "Ernie4_5_VLMoeTextConfig": {"rope_parameters": _ROPE | {"mrope_section": [1, 1, 2]}, "head_dim": 8},
         "InformerConfig": {"context_length": 2},

@@ -21,6 +21,11 @@ def is_ignored(name: str, architecture: Architecture) -> bool:
     return any(re.search(pattern, name) for pattern in (*architecture.ignored, *_ALWAYS_IGNORED))
 
 
+def is_from_pretraining(name: str) -> bool:
+    """Published encoders such as BERT hold these, whatever their class. So they are no sign of another class."""
+    return bool(re.search(r"(^|\.)(pooler\.dense|cls\.seq_relationship)\.(weight|bias)$", name))
+
+
 def unknown_tensors(names: Iterable[str], architecture: Architecture, config: Config) -> Iterator[str]:
     """Names that the model does not have, also those of layers beyond the number that the config gives."""
     lengths = {template: _length(template, architecture, config) for template in architecture.lengths}

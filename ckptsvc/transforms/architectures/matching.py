@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from ..base import Config, setting
-from .checks import absent_tensors, is_ignored
+from .checks import absent_tensors, is_from_pretraining, is_ignored
 from .names import template_of
 from .naming import SavedNames
 from .tables import Architecture, architectures_of
@@ -59,9 +59,12 @@ def _readings(names: list[str], prefixes: list[str], config: Config, is_saved: b
             # If both readings know every name, the files' format decides.
             prefers_saved = (len(as_saved), is_saved) > (len(as_live), False) and as_saved != as_live
             known = as_saved if prefers_saved else as_live
-            unknown = len(names) - len(known) - sum(is_ignored(n, architecture) for n in own if n not in known)
             templates = {re.sub("#", "0", template_of(name)) for name in known.values()}
             absent = sum(1 for _ in absent_tensors(templates, architecture, {}))
+            others = [name for name in own if name not in known]
+            is_published = is_saved and table.name in named and not absent
+            skipped = sum(is_ignored(n, architecture) or (is_published and is_from_pretraining(n)) for n in others)
+            unknown = len(names) - len(known) - skipped
             fit = _Fit(unknown, table.name not in named, len(prefix), absent)
             yield fit, Match(architecture, prefix, saved if prefers_saved else None)
             if not unknown and table.name in named:  # nothing can fit better

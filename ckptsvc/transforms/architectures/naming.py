@@ -112,6 +112,8 @@ def in_live_names(catalog: Catalog, names: SavedNames, config: Config) -> Catalo
 
 def with_tied_names(catalog: Catalog, architecture: Architecture, config: Config) -> Catalog:
     """A saved model has only one of each pair of tied names. This adds the other."""
+    if config.get("share_encoder_decoder_embeddings") is False:  # this Marian has no `shared`, which its ties name
+        return catalog
     parameters = dict(catalog.parameters)
     ties = [tie for tie in architecture.ties if tie.holds_for(config)]
     for absent, present in (*((tie.kept, tie.alias) for tie in ties), *((tie.alias, tie.kept) for tie in ties)):

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
 from ...catalog import Catalog, DType, FixedDType, Parameter
 from ...catalog.wrappers import unwrapped, without_ddp
 from ...errors import ExportRefused, NotFound
 from ...wording import option, some
-from ..base import Config, Context, is_diffusers, with_setting, with_warnings
+from ..base import Config, Context, is_diffusers, setting, with_output_scaling_stated, with_setting, with_warnings
 from . import is_saved_model
-from .checks import absent_tensors, unknown_tensors, unobserved_module, wrong_sizes
+from .checks import absent_tensors, is_from_pretraining, unknown_tensors, unobserved_module, wrong_sizes
 from .matching import Match, best_match
 from .naming import in_live_names, in_saved_names, spellings, with_tied_names
 from .rearranging import rearranged
-from .tables import FP32_UNDER, NOT_SAVED, TIED, Architecture, architectures_of
+from .tables import FP32_UNDER, NOT_SAVED, TIED, Architecture, Tie, architectures_of
 from .translation import from_trainer_layout
 
 KEPT_BY_THE_ARCHITECTURE = "transformers keeps them in fp32 for this architecture"
@@ -131,6 +131,9 @@ def _check(live: Catalog, match: Match, config: Config, context: Context) -> Ite
     if buffers := [name for name in unknown if live.parameters[name].kind == "buffer"]:  # a script may register its own
         yield f"{architecture.name} does not have the buffers {some(buffers, 3)}. from_pretrained skips them."
         unknown = [name for name in unknown if live.parameters[name].kind != "buffer"]
+    if is_saved_model(live) and (unused := list(filter(is_from_pretraining, unknown))):
+        yield f"{architecture.name} does not use {some(unused, 3)}. They are written too."
+        unknown = [name for name in unknown if name not in unused]
     if rare := {name: module for name, module in modules.items() if module is not None}:
         yield f"{some(rare, 3)} belong to a variant of this architecture that ckptsvc cannot check for completeness."
     unchecked = tuple(f"{module}." for module in set(rare.values()))  # other modules there may be replaced by these
@@ -184,14 +187,15 @@ def _with_ties_as_saved(live: Catalog, architecture: Architecture, config: Confi
     """Drops the names that from_pretrained restores. Any other tied name becomes a copy without optimizer state."""
     parameters, warnings = dict(live.parameters), []
     for tie in architecture.ties:
-        alias, kept = parameters.get(tie.alias), parameters.get(tie.kept)
-        if alias and kept and tie.setting and tie.holds_for(config) and alias.name != kept.name:
-            config = with_setting(config, tie.setting, False)
+        if tie.setting and tie.holds_for(config) and _differ(tie, parameters):
+            config = with_setting(with_output_scaling_stated(config), tie.setting, False)
+            if setting(config, f"text_config.{tie.setting}"):
+                config = with_setting(config, f"text_config.{tie.setting}", False)
             warnings.append(
                 f"config.json ties {tie.alias} to {tie.kept}, but the checkpoint has different values for them. Both "
                 f"are written, and {tie.setting} is set to false."
             )
-    untied = {tie.alias for tie in architecture.ties if not tie.holds_for(config)}
+    untied = {tie.alias for tie in architecture.ties if not tie.holds_for(config) or _differ(tie, parameters)}
     names_of: dict[str, list[str]] = {}  # by stored name
     for name, parameter in live.parameters.items():
         if NOT_SAVED not in _flags(name, architecture):
@@ -204,6 +208,10 @@ def _with_ties_as_saved(live: Catalog, architecture: Architecture, config: Confi
         copies |= {name: replace(parameters[name], name=name, states={}, scalars={}, group=None) for name in rest}
     catalog = rearranged(live, renames)
     return with_warnings(replace(catalog, parameters={**catalog.parameters, **copies}, config=config), warnings)
+
+
+def _differ(tie: Tie, parameters: Mapping[str, Parameter]) -> bool:
+    return len({parameters[name].name for name in (tie.alias, tie.kept) if name in parameters}) == 2
 
 
 def _with_spellings_of(saved: Catalog, names: Collection[str]) -> Catalog:

@@ -23,6 +23,10 @@ BUFFER = "b"
 NOT_SAVED = "n"
 TIED = "t"  # left out of a saved model if it is the same tensor as another
 FP32_UNDER = {"fp16": "h", "bf16": "f"}  # stays fp32 when the model is loaded in that dtype
+# In the config.json of these, `tie_word_embeddings` unties only the head, as in T5 v1.1.
+_ALWAYS_SHARE_INPUT_EMBEDDINGS = ("longt5", "mt5", "pop2piano", "t5", "udop", "umt5")
+# These are tied if `text_config` says so, even where the top level says the opposite.
+_TIED_BY_TEXT_CONFIG = ("glm4v", "glm4v_moe", "glm_ocr", "hunyuan_vl", "paddleocr_vl", "qwen2_5_vl", "qwen2_vl")
 
 
 @dataclass(frozen=True)
@@ -65,6 +69,8 @@ class Tie(NamedTuple):
             return True
         # transformers 4 kept the switch of a multimodal model in its text config.
         given = (setting(config, path) for path in (self.setting, f"text_config.{self.setting}"))
+        if config.get("model_type") in _TIED_BY_TEXT_CONFIG:
+            return any(given)
         return bool(next((value for value in given if value is not None), self.default))
 
 
@@ -178,6 +184,10 @@ def parse(table: Mapping[str, Any]) -> tuple[Architecture, ...]:
         keys = ((*key.partition("?")[::2], child) for key, child in value.items())
         return Node({part: node(child, int(number or 0)) for part, number, child in keys}, group=group)
 
+    def tie(alias: str, kept: str, switch: str | None, default: bool) -> Tie:
+        is_fixed = table["model_type"] in _ALWAYS_SHARE_INPUT_EMBEDDINGS and alias != "lm_head.weight"
+        return Tie(alias, kept, None if is_fixed else switch, default)
+
     def architecture(name: str, entry: Mapping[str, Any]) -> Architecture:
         def listed(key: str) -> Any:
             return resolved(entry.get(key, ()))
@@ -188,7 +198,7 @@ def parse(table: Mapping[str, Any]) -> tuple[Architecture, ...]:
             entry.get("base_prefix", ""),
             Renames([Rename(*rule) for rule in listed("renames")]),
             tuple(Conversion(*map(tuple, conversion)) for conversion in listed("conversions")),
-            tuple(Tie(*tie) for tie in listed("ties")),
+            tuple(tie(*values) for values in listed("ties")),
             dict(listed("lengths")),
             tuple(Size(*size) for size in listed("sizes")),
             tuple(listed("ignored")),

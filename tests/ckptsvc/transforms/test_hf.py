@@ -201,3 +201,69 @@ def test_a_diffusers_model_loads(out, tmp_path):
     for _ in range(2):
         assert ckptsvc.convert(tmp_path / "run", out, to="hf", max_shard_size="20kB", overwrite=True).warnings == []
     assert_same_tensors(diffusers.UNet2DModel.from_pretrained(out).state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("Llama4ForCausalLM", {"moe_layers": [1]}),
+        ("DebertaV2ForSequenceClassification", {"norm_rel_ebd": "layer_norm", "relative_attention": True}),
+        ("MarianMTModel", {"share_encoder_decoder_embeddings": False}),
+    ],
+)
+def test_published_variants_of_a_default_config(name, settings, out, tmp_path):
+    model = build(name, **settings)
+    expected = saved_by_transformers(model, saved := tmp_path / "saved")
+    torch.save(model.state_dict(), saved / "live.pt")
+    for source in (saved / "model.safetensors", saved / "live.pt"):
+        assert ckptsvc.convert(source, out, to="hf", overwrite=True).warnings == []
+        assert_same_tensors(load_export(out), expected)
+
+
+@pytest.mark.parametrize("is_v1_1", [False, True])
+def test_t5_with_a_head_of_its_own_and_a_config_from_transformers_4(is_v1_1, out, tmp_path):
+    model = build("T5ForConditionalGeneration", scale_decoder_outputs=not is_v1_1).eval()
+    model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.lm_head.weight))
+    expected = saved_by_transformers(model, saved := tmp_path / "saved")
+    config = config_in(saved) | {"tie_word_embeddings": not is_v1_1}
+    del config["scale_decoder_outputs"]
+    write_json(saved / "config.json", config)
+    ckptsvc.convert(saved, out, to="hf")
+    assert_same_tensors(load_export(out), expected)
+    inputs = dict.fromkeys(("input_ids", "decoder_input_ids"), torch.arange(4)[None])
+    torch.testing.assert_close(type(model).from_pretrained(out)(**inputs).logits, model(**inputs).logits)
+
+
+def test_a_published_tagger_with_an_unused_pooler_keeps_its_class(out, tmp_path):
+    tensors = saved_by_transformers(build("BertForTokenClassification"), saved := tmp_path / "saved")
+    tensors |= {f"bert.{name}": t for name, t in build("BertModel").state_dict().items() if "pooler" in name}
+    save_file(tensors, saved / "model.safetensors")
+    (warning,) = ckptsvc.convert(saved, out, to="hf").warnings
+    assert "does not use bert.pooler" in warning
+    assert config_in(out)["architectures"] == ["BertForTokenClassification"]
+    assert_same_tensors(load_export(out), tensors)
+
+
+@pytest.mark.parametrize("is_tied", [True, False])
+def test_qwen_vl_is_tied_by_its_text_config(is_tied, run_of, out, tmp_path):
+    model = build("Qwen2_5_VLForConditionalGeneration", tie_word_embeddings=is_tied)
+    text = model.config.text_config.to_dict() | {"tie_word_embeddings": True}
+    ckptsvc.convert(run_of(model, tie_word_embeddings=False, text_config=text), out, to="hf")
+    assert_same_tensors(load_export(out), saved_by_transformers(model, tmp_path / "saved"))
+    assert transformers.AutoConfig.from_pretrained(out).tie_word_embeddings == is_tied
+
+
+def test_an_encoder_with_a_pooler_and_the_config_of_its_masked_language_model(out, tmp_path):
+    saved_by_transformers(build("BertModel"), saved := tmp_path / "saved")
+    write_json(saved / "config.json", config_in(saved) | {"architectures": ["BertForMaskedLM"]})
+    assert ckptsvc.convert(saved, out, to="hf").warnings == []
+    assert config_in(out)["architectures"] == ["BertModel"]
+
+
+def test_t5_embeddings_that_are_tied_to_each_other_but_not_to_shared(out, tmp_path):
+    model = build("T5ForConditionalGeneration")
+    model.shared.weight = torch.nn.Parameter(torch.randn_like(model.shared.weight))
+    model.config.save_pretrained(tmp_path / "run")
+    torch.save(model.state_dict(), source := tmp_path / "run" / "live.pt")
+    ckptsvc.convert(source, out, to="hf")
+    assert_same_tensors(type(model).from_pretrained(out).state_dict(), model.state_dict())
