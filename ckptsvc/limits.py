@@ -19,6 +19,7 @@ DIMENSIONS = 32
 ELEMENTS = 1 << 48  # for an empty tensor, the product of its nonzero dimensions
 REPEATED_BYTES = 256 << 20  # bytes that stride-0 views may add to one file
 NAME_LENGTH = 4096
+PATTERN_SECONDS = 10  # of CPU time, to match an adapter's regular expressions against all its layers
 RANKS = 65_536
 ZIP_DIRECTORY_BYTES = 256 << 20
 JSON_BYTES = 100_000_000  # the safetensors format's own bound on a header

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import replace
 
 from ..catalog import Catalog
@@ -23,7 +24,7 @@ def select(catalog: Catalog, context: Context) -> Catalog:
             "nothing_selected",
             option="include",
         )
-    warnings = [f"{option('exclude')} {p!r} matches no tensor." for p in options.exclude if not matching([p], *known)]
+    warnings = [] if options.merge_lora else unmatched_excludes(options, *known)  # the merge knows the adapters' names
     included, excluded = matching(options.include, *known), matching(options.exclude, *known)
 
     def is_wanted(name: str) -> bool:
@@ -45,6 +46,10 @@ def select(catalog: Catalog, context: Context) -> Catalog:
     if len(missing) < len(catalog.missing):
         catalog = replace(catalog, missing=missing)
     return with_warnings(catalog, warnings)
+
+
+def unmatched_excludes(options: ExportOptions, *known: Collection[str]) -> list[str]:
+    return [f"{option('exclude')} {p!r} matches no tensor." for p in options.exclude if not matching([p], *known)]
 
 
 def _trainable(catalog: Catalog, names: list[str]) -> list[str]:

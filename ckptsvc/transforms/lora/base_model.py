@@ -42,7 +42,7 @@ def base_weights(
     for name in own.keys() & found.keys():
         ours, theirs = own[name].weight.shape, found[name].weight.shape
         is_resized = (EMBEDDING.search(name) or _TASK_HEAD.search(name)) and ours[1:] == theirs[1:]
-        if ours != theirs and not is_resized:
+        if ours != theirs and not is_resized and not name.endswith("final_logits_bias"):  # BART's is (1, vocabulary)
             raise _other_model(base, f"its {name} has the shape {list(theirs)}, and the checkpoint's {list(ours)}")
     added = [name for name, p in own.items() if name not in found and p.kind != "buffer" and not EMBEDDING.search(name)]
     layers = {match[0] for name in found if (match := _NUMBERED_MODULE.match(name))}

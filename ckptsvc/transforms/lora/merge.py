@@ -11,10 +11,11 @@ from ...errors import ExportRefused, NotFound
 from ...patterns import matching
 from ...wording import option, some
 from ..adapter import choose_adapter
-from ..base import Config, Context, with_names
+from ..base import Config, Context, with_names, with_output_scaling_stated
 from ..cast import scaled_or_packed
 from ..dequantize import dequantized, is_block_scaled, without_quantization
 from ..embeddings import EMBEDDING, INPUT_EMBEDDING, numbers
+from ..select import unmatched_excludes
 from . import names
 from .base_model import as_frozen, base_weights, require_all_adapted
 from .heads import HEAD, SCORE, TIED, TiedHead, classifier_config
@@ -60,7 +61,7 @@ def merged(context: Context) -> Context:
     context = _unquantized(replace(context, source=with_names(catalog, parts.weights)))
     weights, copies = dict(context.source.parameters), dict(adapter.copies)
     for name in [name for name in weights if "" in parts.adapters and _is_saved_copy(name, settings)]:
-        copies[name] = weights.pop(name)
+        copies.setdefault(name, weights.pop(name))
 
     modules = set(map(names.module_of, adapter.layers))
     warnings: list[str] = []
@@ -91,9 +92,15 @@ def merged(context: Context) -> Context:
     weights = head.with_copies({name: changed.get(p.name, p) for name, p in weights.items()}, copies, settings)
 
     missing = _still_missing(catalog, _plain_missing(catalog), weights, context.configs.model)
+    of_adapters = catalog.parameters.keys() - parts.weights.keys()
+    warnings += unmatched_excludes(context.options, weights, missing, of_adapters)
     result = replace(catalog, parameters=weights, groups=(), missing=missing, warnings=_warnings(context, warnings))
     context = _with_fitting_config(replace(context, source=result), weights)
-    return context.with_config(_set(context.configs.model, TIED, False, add=True)) if head.is_untied else context
+    return context.with_config(_untied(context.configs.model)) if head.is_untied else context
+
+
+def _untied(config: Config | None) -> Config | None:
+    return config and _set(with_output_scaling_stated(config), TIED, False, add=True)
 
 
 def _choose(catalog: Catalog, parts: Parts) -> Adapter:

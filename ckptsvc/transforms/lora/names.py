@@ -15,7 +15,8 @@ _LORA = re.compile(
     r"(?P<layer>.+)\.lora_(?P<part>A|B|embedding_A|embedding_B|magnitude_vector)"
     r"(\.(?!(weight|bias)$)(?P<adapter>[^.]+))?(\.weight|(?P<bias>\.bias))?"
 )
-_COPY = re.compile(r"(?P<module>.+)\.modules_to_save\.(?P<adapter>[^.]+)(?P<rest>\..+)")
+# With resized embeddings, an adapter file also has `lm_head.modules_to_save.weight`, without an adapter's name.
+_COPY = re.compile(r"(?P<module>.+)\.modules_to_save(\.(?P<adapter>[^.]+))?(?P<rest>\..+)")
 _INSIDE_WRAPPER = re.compile(r"\.(base_layer|original_module)(?=\.)")
 _OTHER_METHOD = re.compile(r"\.((lora|hada|lokr|oft)_\w+|ia3_l|trainable_tokens_\w+)(\.|$)|(^|\.)prompt_e(nc|mb)")
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Iterator, Mapping
 from itertools import permutations, product
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from ...errors import ExportRefused
 from ...wording import option, some
 from ..base import Config
 from ..formulas import LowRankSum, Renormalized, WeightedSum
+from .layer_patterns import LayerPatterns
 from .names import module_of
 
 # Settings with which a layer is more than a weight and a product of two matrices.
@@ -64,6 +64,7 @@ class Settings:
 
     def __init__(self, config: Config, outer: str) -> None:
         self.config, self._outer = config, outer
+        self._patterns = LayerPatterns()
         method = str(config.get("peft_type", "LORA"))
         if method != "LORA" or (setting := next((key for key in _UNSUPPORTED if config.get(key)), None)):
             raise unsupported(
@@ -96,10 +97,12 @@ class Settings:
     def _for_layer(self, name: str, patterns: str, default: str) -> Any:
         by_pattern = self.config.get(patterns) or {}
         try:
-            matches = (key for key in by_pattern if re.fullmatch(rf"(.*\.)?({key})", name.removeprefix(self._outer)))
-            return next((by_pattern[key] for key in matches), self.config.get(default))
-        except (re.error, TypeError):
-            raise _wrong_config(f"has a {patterns} that does not map regular expressions to numbers") from None
+            key = self._patterns.first_match(by_pattern, name.removeprefix(self._outer))
+            return self.config.get(default) if key is None else by_pattern[key]
+        except TimeoutError:
+            raise unsupported(f"The adapter's {patterns} takes too long to match") from None
+        except (ValueError, TypeError):
+            raise _wrong_config(f"does not map regular expressions to numbers in its {patterns}") from None
 
 
 def updates(

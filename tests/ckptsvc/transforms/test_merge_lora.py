@@ -289,3 +289,46 @@ def test_never_writes_over_its_base(saved, tmp_path):
         ckptsvc.convert(
             tmp_path / "adapter", tmp_path / "export", merge_lora=True, base=tmp_path / "export", overwrite=True
         )
+
+
+def test_exclude_chooses_an_adapter_and_warns_only_if_it_matches_nothing(saved, tmp_path, out):
+    model = saved()
+    model.add_adapter("other", peft.LoraConfig(r=2, init_lora_weights=False, **LINEAR))
+    torch.save(model.state_dict(), source := tmp_path / "adapter" / "whole.pt")
+    report = ckptsvc.convert(source, out, merge_lora=True, base=tmp_path / "base", exclude=["*.other*", "typo"])
+    (warning,) = report.warnings
+    assert "'typo' matches no tensor" in warning
+    assert_loads_as(out, model.merge_and_unload())
+
+
+@pytest.mark.parametrize("pattern", [r"((.|..|.?)*)*\3\3[!?]", "((a{999}){999}){999}", "(?x:a{9 999 999 999})"])
+def test_refuses_a_pattern_that_takes_too_long(pattern, saved, tmp_path, out, monkeypatch):
+    monkeypatch.setattr("ckptsvc.limits.PATTERN_SECONDS", 0.2)
+    saved()
+    path = tmp_path / "adapter" / "adapter_config.json"
+    write_json(path, json.loads(path.read_text()) | {"alpha_pattern": {pattern: 1}})
+    with pytest.raises(ckptsvc.ExportRefused, match="alpha_pattern takes too long"):
+        ckptsvc.convert(tmp_path / "adapter", out, merge_lora=True, base=tmp_path / "base")
+
+
+@pytest.mark.parametrize("name", ["llama", "tied"])
+def test_resized_embeddings_among_modules_to_save(name, tmp_path, out):
+    (model := seeded(name)).save_pretrained(tmp_path / "base")
+    model = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    model.resize_token_embeddings(14, mean_resizing=False)
+    model = tuned(model, **LINEAR, modules_to_save=["embed_tokens", "lm_head"])
+    model.save_pretrained(tmp_path / "adapter", save_embedding_layers=True)
+    ckptsvc.convert(tmp_path / "adapter", out, merge_lora=True, base=tmp_path / "base")
+    assert_loads_as(out, model.merge_and_unload())
+
+
+def test_a_bart_run_that_added_tokens_fits_its_base(tmp_path, out):
+    sizes = {f"{side}coder_{key}": 2 for side in ("en", "de") for key in ("layers", "attention_heads", "ffn_dim")}
+    model = hf.BartForConditionalGeneration(hf.BartConfig(vocab_size=11, d_model=8, **sizes))
+    model.save_pretrained(tmp_path / "base")
+    model.resize_token_embeddings(14, mean_resizing=False)
+    (model := tuned(model, target_modules=["q_proj"])).peft_config["default"].save_pretrained(tmp_path / "run")
+    torch.save(model.state_dict(), source := tmp_path / "run" / "whole.pt")
+    ckptsvc.convert(source, out, merge_lora=True, base=tmp_path / "base", to="hf")
+    loaded = hf.BartForConditionalGeneration.from_pretrained(out)
+    assert_close(loaded.state_dict(), model.merge_and_unload().state_dict())
