@@ -24,10 +24,11 @@ def average(contexts: Sequence[Context]) -> Context:
     for context in contexts:
         _require_unquantized(context)
     catalogs, weights = [context.source for context in contexts], newest.options.weights_of(len(contexts))
+    config = next((context.configs.model for context in reversed(contexts) if context.configs.model), None)
+    newest = newest.with_config(config)
     if any(catalog.parameters.keys() != newest.source.parameters.keys() for catalog in catalogs):
         from .architectures.translation import to_live  # some may have the names that save_pretrained writes
 
-        config = next((context.configs.model for context in reversed(contexts) if context.configs.model), None)
         catalogs = [to_live(context.source, context.configs.model or config) for context in contexts]
         newest = replace(newest, source=catalogs[-1]).with_config(catalogs[-1].config or config)
     ties = {name: p.name for catalog in catalogs for name, p in catalog.parameters.items() if name != p.name}

@@ -14,7 +14,7 @@ from ..base import Config
 from .conversions import Conversion
 from .names import filled, joined, pattern_of
 from .rearranging import Rearrangement, rearranged
-from .tables import Architecture
+from .tables import Architecture, Tie
 
 # Older releases of transformers saved these names, and from_pretrained still takes them.
 _OLD_MODULES = re.compile(r"(?<![^.])(vision|text)_model\.")
@@ -115,11 +115,21 @@ def with_tied_names(catalog: Catalog, architecture: Architecture, config: Config
     if config.get("share_encoder_decoder_embeddings") is False:  # this Marian has no `shared`, which its ties name
         return catalog
     parameters = dict(catalog.parameters)
-    ties = [tie for tie in architecture.ties if tie.holds_for(config)]
+    ties = [tie for tie in architecture.ties if tie.holds_for(config) and _has_modules_of(tie, catalog, architecture)]
     for absent, present in (*((tie.kept, tie.alias) for tie in ties), *((tie.alias, tie.kept) for tie in ties)):
         if absent not in parameters and present in parameters:
             parameters[absent] = parameters[present]
     return catalog if len(parameters) == len(catalog.parameters) else replace(catalog, parameters=parameters)
+
+
+def _has_modules_of(tie: Tie, catalog: Catalog, architecture: Architecture) -> bool:
+    """False if the alias lies in a head that this model has an alternative to, as DeBERTa's `cls`."""
+    head = architecture.tensors.children.get(tie.alias.partition(".")[0])
+    others = (
+        f"{part}." for part, child in architecture.tensors.children.items() if head and child.group == -head.group
+    )
+    alternatives = tuple(others) if head and head.group else ()
+    return not (alternatives and any(name.startswith(alternatives) for name in catalog.parameters))
 
 
 def _saved_names(conversion: Conversion, numbers: tuple[int, ...], count: int) -> list[str]:

@@ -195,6 +195,8 @@ def _with_ties_as_saved(live: Catalog, architecture: Architecture, config: Confi
                 f"config.json ties {tie.alias} to {tie.kept}, but the checkpoint has different values for them. Both "
                 f"are written, and {tie.setting} is set to false."
             )
+        elif tie.setting and not tie.default and setting(config, tie.setting) is None and tie.holds_for(config):
+            config = with_setting(config, tie.setting, True)  # most classes of transformers 5 ignore `text_config`'s
     untied = {tie.alias for tie in architecture.ties if not tie.holds_for(config) or _differ(tie, parameters)}
     names_of: dict[str, list[str]] = {}  # by stored name
     for name, parameter in live.parameters.items():

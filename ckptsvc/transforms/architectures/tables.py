@@ -26,7 +26,10 @@ FP32_UNDER = {"fp16": "h", "bf16": "f"}  # stays fp32 when the model is loaded i
 # In the config.json of these, `tie_word_embeddings` unties only the head, as in T5 v1.1.
 _ALWAYS_SHARE_INPUT_EMBEDDINGS = ("longt5", "mt5", "pop2piano", "t5", "udop", "umt5")
 # These are tied if `text_config` says so, even where the top level says the opposite.
-_TIED_BY_TEXT_CONFIG = ("glm4v", "glm4v_moe", "glm_ocr", "hunyuan_vl", "paddleocr_vl", "qwen2_5_vl", "qwen2_vl")
+_TIED_BY_TEXT_CONFIG = (
+    *("fast_vlm", "glm4v", "glm4v_moe", "glm_ocr", "hunyuan_vl", "llava", "llava_next_video", "llava_onevision"),
+    *("minimax_m3_vl", "paddleocr_vl", "qwen2_5_vl", "qwen2_vl", "shieldgemma2", "vibevoice", "video_llama_3"),
+)
 
 
 @dataclass(frozen=True)
@@ -68,10 +71,10 @@ class Tie(NamedTuple):
         if self.setting is None:
             return True
         # transformers 4 kept the switch of a multimodal model in its text config.
-        given = (setting(config, path) for path in (self.setting, f"text_config.{self.setting}"))
-        if config.get("model_type") in _TIED_BY_TEXT_CONFIG:
-            return any(given)
-        return bool(next((value for value in given if value is not None), self.default))
+        top, text = setting(config, self.setting), setting(config, f"text_config.{self.setting}")
+        if text and config.get("model_type") in _TIED_BY_TEXT_CONFIG:
+            return True
+        return bool(text or self.default if top is None else top)
 
 
 class Size(NamedTuple):

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from ...catalog import Parameter
+from ...catalog import Parameter, views
 from ..base import Config
 from ..embeddings import INPUT_EMBEDDING
+from ..formulas import WeightedSum, Zeros
 from .updates import Settings
 
 TIED = "tie_word_embeddings"
@@ -31,6 +32,19 @@ def classifier_config(config: Config | None, settings: Settings, score: Paramete
         "id2label": {str(index): label for index, label in enumerate(labels)},
         "label2id": {label: index for index, label in enumerate(labels)},
     }
+
+
+def with_resized_logits_bias(weights: dict[str, Parameter], outer: str) -> dict[str, Parameter]:
+    """BART's bias has an entry for each token, but PEFT does not save it. transformers gives added tokens a zero."""
+    bias = weights.get(name := f"{outer}final_logits_bias")
+    embedding = weights.get(outer + HEAD) or weights.get(f"{outer}model.shared.weight")
+    if bias is None or embedding is None or bias.weight.shape[1:] in ((), embedding.weight.shape[:1]):
+        return weights
+    size, added = embedding.weight.shape[0], embedding.weight.shape[0] - bias.weight.shape[1]
+    if added < 0:
+        return weights | {name: replace(bias, weight=views.slice_dim(bias.weight, 1, 0, size))}
+    in_fp32 = WeightedSum([bias.weight], [1.0], 1.0).as_tensor()
+    return weights | {name: replace(bias, weight=views.concatenate([in_fp32, Zeros((1, added)).as_tensor()], 1))}
 
 
 class TiedHead:

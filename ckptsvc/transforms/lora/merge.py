@@ -18,7 +18,7 @@ from ..embeddings import EMBEDDING, INPUT_EMBEDDING, numbers
 from ..select import unmatched_excludes
 from . import names
 from .base_model import as_frozen, base_weights, require_all_adapted
-from .heads import HEAD, SCORE, TIED, TiedHead, classifier_config
+from .heads import HEAD, SCORE, TIED, TiedHead, classifier_config, with_resized_logits_bias
 from .names import ROOT, WRAPPED, Adapter, Parts
 from .updates import Settings, unsupported, updates
 
@@ -60,8 +60,10 @@ def merged(context: Context) -> Context:
     settings = _settings(context, parts)
     context = _unquantized(replace(context, source=with_names(catalog, parts.weights)))
     weights, copies = dict(context.source.parameters), dict(adapter.copies)
+    originals = {plain for stored, plain in parts.weights.items() if ".original_module." in stored}
     for name in [name for name in weights if "" in parts.adapters and _is_saved_copy(name, settings)]:
-        copies.setdefault(name, weights.pop(name))
+        if name not in originals:
+            copies.setdefault(name, weights.pop(name))
 
     modules = set(map(names.module_of, adapter.layers))
     warnings: list[str] = []
@@ -90,6 +92,7 @@ def merged(context: Context) -> Context:
         changed[old.name] = Parameter(old.name, "trainable", weight, fixed_dtype=old.fixed_dtype)
     warnings += head.warnings(changed)
     weights = head.with_copies({name: changed.get(p.name, p) for name, p in weights.items()}, copies, settings)
+    weights = with_resized_logits_bias(weights, parts.outer)
 
     missing = _still_missing(catalog, _plain_missing(catalog), weights, context.configs.model)
     of_adapters = catalog.parameters.keys() - parts.weights.keys()

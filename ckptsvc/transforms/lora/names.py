@@ -42,6 +42,7 @@ def split(catalog: Catalog, ignored: Iterable[str] = ()) -> Parts:
     skipped, plain = set(ignored), without_wrappers(catalog.parameters)
     outer = next((name.partition(ROOT)[0] for name in plain.values() if ROOT in name), "")
     parts = Parts({}, {}, [], outer)
+    originals = {plain_name(name) for name in plain.values() if ".original_module." in name}
     for stored, parameter in catalog.parameters.items():
         name = plain[stored].replace(ROOT, "", 1)
         if match := _LORA.fullmatch(name) or _COPY.fullmatch(name):
@@ -55,7 +56,7 @@ def split(catalog: Catalog, ignored: Iterable[str] = ()) -> Parts:
                 adapter.copies[plain_name(match["module"] + match["rest"])] = parameter
         elif _OTHER_METHOD.search(name):
             parts.unknown.append(stored)
-        else:
+        elif name not in originals:  # an adapter file repeats a trained copy under the module's plain name
             parts.weights[stored] = plain_name(name)
     return parts
 

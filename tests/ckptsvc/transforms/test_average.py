@@ -116,3 +116,16 @@ def test_corruption_in_an_earlier_step_is_found(tmp_path, out):
     path.write_bytes(path.read_bytes().replace(truths[0]["b"].numpy().tobytes(), bytes(12)))
     with pytest.raises(ckptsvc.DamagedCheckpoint, match=r"global_step4.*checksum"):
         ckptsvc.average(tmp_path / "run", out, last=2)
+
+
+def test_the_config_may_lie_beside_an_older_source_only(tmp_path, out):
+    import transformers
+
+    config = transformers.GPT2Config(n_embd=8, n_layer=1, n_head=2, vocab_size=11, n_positions=8)
+    models = [transformers.GPT2LMHeadModel(config) for _ in range(2)]
+    for name, model in zip("ab", models, strict=True):
+        model.save_pretrained(tmp_path / name)
+    (tmp_path / "b" / "config.json").unlink()
+    ckptsvc.average([tmp_path / "a", tmp_path / "b"], out, to="hf")
+    expected = mean([model.state_dict() for model in models], [1, 1])
+    assert_same_tensors(transformers.GPT2LMHeadModel.from_pretrained(out).state_dict(), expected)

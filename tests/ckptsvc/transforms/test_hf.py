@@ -208,6 +208,7 @@ def test_a_diffusers_model_loads(out, tmp_path):
     [
         ("Llama4ForCausalLM", {"moe_layers": [1]}),
         ("DebertaV2ForSequenceClassification", {"norm_rel_ebd": "layer_norm", "relative_attention": True}),
+        ("DebertaV2ForMaskedLM", {"legacy": False}),
         ("MarianMTModel", {"share_encoder_decoder_embeddings": False}),
     ],
 )
@@ -251,6 +252,18 @@ def test_qwen_vl_is_tied_by_its_text_config(is_tied, run_of, out, tmp_path):
     ckptsvc.convert(run_of(model, tie_word_embeddings=False, text_config=text), out, to="hf")
     assert_same_tensors(load_export(out), saved_by_transformers(model, tmp_path / "saved"))
     assert transformers.AutoConfig.from_pretrained(out).tie_word_embeddings == is_tied
+
+
+@pytest.mark.parametrize(("name", "in_text_config"), [("LlavaNext", True), ("Llava", True), ("Gemma3", False)])
+def test_a_tied_model_whose_config_has_the_switch_only_in_its_text_config(name, in_text_config, out, tmp_path):
+    model = build(f"{name}ForConditionalGeneration", tie_word_embeddings=True)
+    saved_by_transformers(model, saved := tmp_path / "saved")
+    config = config_in(saved)
+    del config["tie_word_embeddings"]
+    config["text_config"]["tie_word_embeddings"] = in_text_config
+    write_json(saved / "config.json", config)
+    ckptsvc.convert(saved, out, to="hf")
+    assert_same_tensors(type(model).from_pretrained(out).state_dict(), model.state_dict())
 
 
 def test_an_encoder_with_a_pooler_and_the_config_of_its_masked_language_model(out, tmp_path):

@@ -332,3 +332,23 @@ def test_a_bart_run_that_added_tokens_fits_its_base(tmp_path, out):
     ckptsvc.convert(source, out, merge_lora=True, base=tmp_path / "base", to="hf")
     loaded = hf.BartForConditionalGeneration.from_pretrained(out)
     assert_close(loaded.state_dict(), model.merge_and_unload().state_dict())
+
+
+@pytest.mark.parametrize("copies", [None, ["shared", "lm_head"]])
+@pytest.mark.parametrize(("name", "tokens"), [("bart", 14), ("bart", 9), ("t5", 14)])
+def test_the_adapter_of_an_encoder_decoder_with_a_resized_vocabulary(name, tokens, copies, tmp_path, out):
+    if name == "bart":
+        sizes = {f"{side}coder_{key}": 2 for side in ("en", "de") for key in ("layers", "attention_heads", "ffn_dim")}
+        model = hf.BartForConditionalGeneration(hf.BartConfig(vocab_size=11, d_model=8, **sizes))
+        model.final_logits_bias.normal_()
+    else:
+        model = hf.T5ForConditionalGeneration(hf.T5Config(vocab_size=11, d_model=8, d_kv=2, d_ff=4, num_layers=1))
+    model.save_pretrained(tmp_path / "base")
+    model.resize_token_embeddings(tokens, mean_resizing=False)
+    model = tuned(model, target_modules=["q_proj" if name == "bart" else "q"], modules_to_save=copies)
+    model.save_pretrained(tmp_path / "adapter", save_embedding_layers=True)
+    inputs = dict.fromkeys(("input_ids", "decoder_input_ids"), TOKENS)
+    for to in ("safetensors", "hf"):
+        ckptsvc.convert(tmp_path / "adapter", out, merge_lora=True, base=tmp_path / "base", to=to, overwrite=True)
+        loaded = hf.AutoModelForSeq2SeqLM.from_pretrained(out)
+        torch.testing.assert_close(loaded(**inputs).logits, model(**inputs).logits)
