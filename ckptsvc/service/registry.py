@@ -49,6 +49,12 @@ class Entry:
     step: Step
 
 
+@dataclass(frozen=True)
+class Examined:
+    health: Summary | CkptsvcError  # the summary of a step that opens, or else why it does not
+    version: str | None  # changes with the step's files, but not with a restart. None if they cannot be listed
+
+
 def checkpoint_id(path: str) -> str:
     """A readable slug and a hash. Both depend only on the real path. Valid as a Hugging Face repository id."""
     return _id_of(urls.resolved(path))
@@ -75,7 +81,7 @@ class Registry:
         self._scanned_at, self._pause = -math.inf, 0.0
         self._opening = threading.Semaphore(_OPENED_AT_ONCE)
         self._sources: LRUCache[Source] = LRUCache(_TENSORS_KEPT, _size_of_source)
-        self._healths: LRUCache[Summary | CkptsvcError] = LRUCache(_HEALTH_CACHE_SIZE, _size_of_health)
+        self._healths: LRUCache[Examined] = LRUCache(_HEALTH_CACHE_SIZE, _size_of_health)
         self._saved: SavedCatalogs | None = None
 
     def save_catalogs_in(self, folder: str) -> None:
@@ -146,34 +152,34 @@ class Registry:
             raise UsageError(f"{text} does not exist. Check the path.", option=name)
         return text
 
-    @front_end("http")  # it also runs in thread pools, which do not inherit the request's context
     def health(self, entry: Entry, key: str | None = None) -> Summary | CkptsvcError:
-        """The summary of a step that opens, or else why it does not."""
+        return self.examined(entry, key).health
 
-        def examine() -> Summary | CkptsvcError:
+    @front_end("http")  # it also runs in thread pools, which do not inherit the request's context
+    def examined(self, entry: Entry, key: str | None = None) -> Examined:
+        def examine() -> Examined:
+            version = hashlib.sha256(ascii(entry.step.state(self.store)).encode()).hexdigest()[:16]
             try:
-                return summarize(self._open(entry, stamp, key))
+                return Examined(summarize(self._open(entry, stamp, key)), version)
             except CkptsvcError as error:
                 if type(error) is CkptsvcError or isinstance(error, AccessDenied) or error.code == "read_failed":
                     raise  # not cached: the network, the credentials or the disk may recover while no file changes
-                return copy.copy(error)  # without the traceback, which keeps the parsed files alive
+                return Examined(copy.copy(error), version)  # without the traceback, which keeps the parsed files alive
 
         try:
             stamp = entry.step.stamp(self.store)
             return self._healths.get((entry.id, key), stamp, examine)
         except CkptsvcError as error:
-            return AccessDenied(str(error), error.code)
+            return Examined(AccessDenied(str(error), error.code), None)
 
-    def healths_until_deadline(self, entries: Sequence[Entry]) -> list[Summary | CkptsvcError]:
-        """The health of each entry in order. The list ends early if it takes so long that a client could time out."""
+    def examined_until_deadline(self, entries: Sequence[Entry]) -> list[Examined]:
+        """In the order of the entries. The list ends early if it takes so long that a client could time out."""
         deadline = time.monotonic() + _PAGE_SECONDS
-        found: list[Summary | CkptsvcError] = []
+        found: list[Examined] = []
         with ThreadPoolExecutor(_OPENED_AT_ONCE) as pool:  # threads help only with buckets
-            healths = (pool.map if any(urls.is_url(entry.step.path) for entry in entries) else map)(
-                self.health, entries
-            )
-            for health in healths:
-                found.append(health)
+            each = pool.map if any(urls.is_url(entry.step.path) for entry in entries) else map
+            for examined in each(self.examined, entries):
+                found.append(examined)
                 if time.monotonic() >= deadline:
                     pool.shutdown(cancel_futures=True)
                     break
@@ -227,8 +233,8 @@ def _size_of_source(source: Source) -> int:
     return max(_TENSORS_KEPT // _CATALOGS_KEPT, len(source.catalog.parameters) + len(source.catalog.files))
 
 
-def _size_of_health(health: Summary | CkptsvcError) -> int:
-    if isinstance(health, CkptsvcError):
+def _size_of_health(examined: Examined) -> int:
+    if isinstance(health := examined.health, CkptsvcError):
         return _SIZE_OF_A_SUMMARY
     return _SIZE_OF_A_SUMMARY + len(health.missing) + len(health.groups) + len(health.warnings)
 

@@ -51,6 +51,7 @@ class CheckpointItem(BaseModel):
         None, description="All ranks. With DeepSpeed, `world_size` is the data-parallel ones."
     )
     mesh: dict[str, int] = Field({}, description="The size of each axis of the ranks, if the checkpoint records them.")
+    version: str | None = Field(None, description="Changes when one of the step's files does.")
 
 
 class CheckpointDetail(CheckpointItem):

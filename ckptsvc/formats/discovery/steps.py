@@ -91,8 +91,14 @@ class Step:
 
     def stamp(self, store: Store) -> tuple[int, ...]:
         """A value that changes with any of its files. None of them is opened."""
-        folders = self.format.folders(store, self.path) or [self.path]
-        return tuple(store.stamp(folder, nested=self.format.sharded) for folder in folders)
+        return tuple(store.stamp(folder, nested=self.format.sharded) for folder in self._folders(store))
+
+    def state(self, store: Store) -> list[object]:
+        """What `stamp` is a hash of. Its repr is the same in another process."""
+        return [store.state(folder, nested=self.format.sharded) for folder in self._folders(store)]
+
+    def _folders(self, store: Store) -> Sequence[str]:
+        return self.format.folders(store, self.path) or [self.path]
 
     def read(self, store: Store, options: ReadOptions) -> Catalog:
         paths = {store.resolved(self.path): self.path}

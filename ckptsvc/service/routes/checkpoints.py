@@ -16,7 +16,7 @@ from ..downloads import Download, DownloadServer, get_and_head
 from ..exports import ExportPlans
 from ..parameters import ExportQuery, Key, Segment
 from ..problems import RESPONSES
-from ..registry import Entry, Registry, listing_order
+from ..registry import Entry, Examined, Registry, listing_order
 from ..schemas import CheckpointDetail, CheckpointItem, Fault, FileItem, Health, Page
 from .paging import Pages, token_after
 
@@ -32,7 +32,7 @@ def routes(registry: Registry, exports: ExportPlans, downloads: DownloadServer) 
     def list_checkpoints(paging: Pages) -> Page[CheckpointItem]:
         """Every step under the roots, in the order of their paths and numbers. Only those on the page are opened."""
         entries, token = paging.page_of(registry.entries(), listing_order, default_size=100)
-        found = registry.healths_until_deadline(entries)
+        found = registry.examined_until_deadline(entries)
         if len(found) < len(entries):
             token = token_after(listing_order(entries[len(found) - 1]))
         items = [CheckpointItem(**_describe(*pair)) for pair in zip(entries, found, strict=False)]
@@ -42,9 +42,9 @@ def routes(registry: Registry, exports: ExportPlans, downloads: DownloadServer) 
     def get_checkpoint(id: Segment, key: Key = None) -> CheckpointDetail:
         """One step's summary. For a step that does not open, `health` and `problem` say why."""
         entry = registry.entry(id)
-        found = registry.health(entry, key)
-        if key is not None and isinstance(found, NotFound | UsageError):  # the key is wrong, not the checkpoint
-            raise copy.copy(found)
+        found = registry.examined(entry, key)
+        if key is not None and isinstance(found.health, NotFound | UsageError):  # the key is wrong, not the checkpoint
+            raise copy.copy(found.health)
         return CheckpointDetail(**_describe(entry, found))
 
     @router.get("/{id}/parameters")
@@ -111,8 +111,9 @@ def routes(registry: Registry, exports: ExportPlans, downloads: DownloadServer) 
     return router
 
 
-def _describe(entry: Entry, found: descriptions.Summary | CkptsvcError) -> dict[str, Any]:
-    about = {"id": entry.id, "name": entry.name, "path": entry.step.path.encode(errors="replace").decode()}
+def _describe(entry: Entry, examined: Examined) -> dict[str, Any]:
+    found, path = examined.health, entry.step.path.encode(errors="replace").decode()
+    about = {"id": entry.id, "name": entry.name, "path": path, "version": examined.version}
     if not isinstance(found, CkptsvcError):
         return asdict(found) | about | {"health": "ok"}
     error = Fault(detail=str(found), **error_fields(found))

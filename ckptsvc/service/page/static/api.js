@@ -3,9 +3,9 @@
 const TOKEN = "ckptsvc.token";
 
 export class Problem extends Error {
-  constructor(status, code, detail) {
+  constructor(status, code, detail, option) {
     super(detail);
-    Object.assign(this, { status, code });
+    Object.assign(this, { status, code, option });
   }
 }
 
@@ -15,27 +15,36 @@ export const token = {
   clear: () => sessionStorage.removeItem(TOKEN),
 };
 
-/** url(["checkpoints", id], {dtype}) encodes each segment, so a name may hold any character. */
+/** url(["checkpoints", id], {dtype}) encodes each segment, so a name may hold any character. A list repeats its key. */
 export function url(segments, query = {}) {
-  const text = new URLSearchParams(Object.entries(query).filter(([, value]) => value)).toString();
+  const pairs = Object.entries(query).flatMap(([key, value]) => [value].flat().map((each) => [key, each]));
+  const text = new URLSearchParams(pairs.filter(([, value]) => value)).toString();
   return `v1/${segments.map(encodeURIComponent).join("/")}${text && `?${text}`}`;
 }
 
-export async function call(segments, { query, method = "GET", body, signal } = {}) {
-  const headers = {};
-  if (token.get()) headers.Authorization = `Bearer ${token.get()}`;
-  if (body) headers["Content-Type"] = "application/json";
+/** `fetch` with the token. It throws a Problem unless the answer is a success. */
+export async function send(href, { headers, ...options } = {}) {
+  const sent = token.get();
   let response;
   try {
-    response = await fetch(url(segments, query), { method, headers, signal, body: body && JSON.stringify(body) });
+    response = await fetch(href, { ...options, headers: { ...(sent && { Authorization: `Bearer ${sent}` }), ...headers } });
   } catch (error) {
-    if (signal?.aborted) throw error;
-    throw new Problem(0, "unreachable", "The server does not answer. Check that ckptsvc serve is still running.");
+    throw options.signal?.aborted ? error : unreachable();
   }
-  if (response.ok) return response.status === 204 ? null : response.json();
-  if (response.status === 401 && segments[0] !== "session") dispatchEvent(new Event("signed-out"));
-  const problem = await response.json().catch(() => ({}));
-  throw new Problem(response.status, problem.code, problem.detail ?? `The server answered ${response.status}.`);
+  if (response.ok) return response;
+  if (response.status === 401 && href !== url(["session"]) && sent === token.get()) dispatchEvent(new Event("signed-out"));
+  const { code, detail, option } = await response.json().catch(() => ({}));
+  if (!code && response.status > 501) throw unreachable(); // from a proxy
+  throw new Problem(response.status, code, detail ?? `The server answered ${response.status}.`, option);
+}
+
+const unreachable = () => new Problem(0, "unreachable", "The server does not answer. Check that it is still running.");
+
+export async function call(segments, { query, method = "GET", body, headers, signal } = {}) {
+  const json = body && { body: JSON.stringify(body), headers: { "Content-Type": "application/json", ...headers } };
+  const response = await send(url(segments, query), { method, headers, signal, ...json });
+  if (response.status === 204) return null;
+  return response.json().catch((error) => Promise.reject(signal?.aborted ? error : unreachable()));
 }
 
 /** The first page, with the items of all pages. `onPage` gets the items so far, and whether more will come. */

@@ -2,7 +2,7 @@
 
 import { fill, h, hideTip } from "./dom.js";
 import { current } from "./route.js";
-import { forget, refresh, session, signInForm } from "./session.js";
+import { refresh, session, signInForm } from "./session.js";
 import { checkpointView } from "./views/checkpoint.js";
 import { jobsView } from "./views/jobs.js";
 import { runsView } from "./views/runs.js";
@@ -20,9 +20,9 @@ async function show() {
   document.getElementById("nav-jobs").setAttribute("aria-current", route.section === "jobs" ? "page" : "false");
   try {
     if (!session.access) fill(view, loading("Connecting"));
-    const admitted = session.access || (await refresh());
+    const admitted = session.access || (await refresh({ quietly: true }));
     if (signal.aborted) return;
-    const content = admitted ? viewOf(route, signal) : signInForm(show);
+    const content = admitted ? viewOf(route, signal) : signInForm();
     if (view.firstChild !== content) fill(view, content); // an unchanged view keeps its focus and scroll position
   } catch (error) {
     if (!signal.aborted) fill(view, failure(error, show));
@@ -37,11 +37,7 @@ function viewOf(route, signal) {
 }
 
 addEventListener("hashchange", show);
-addEventListener("signed-out", () => {
-  if (!session.access) return;
-  forget();
-  show();
-});
+addEventListener("session-changed", show);
 addEventListener("keydown", (event) => {
   const search = document.querySelector("input[type=search]");
   if (event.key !== "/" || !search || event.target.matches("input, select")) return;

@@ -1,58 +1,104 @@
-// Signing in with a token. It is kept for this tab only, and is never put in the URL.
+// Signing in with a token. The open tabs share it, and it is gone when the last one closes. It is never in a URL.
 
 import { call, token } from "./api.js";
 import { fill, h } from "./dom.js";
-import { button } from "./widgets.js";
+import { poll } from "./loader.js";
+import { button, notice, serverNotice } from "./widgets.js";
 
 export const session = { access: null, tokens: false };
+const tabs = new BroadcastChannel(`ckptsvc ${location.pathname}`);
+let isAway = false;
+let cookieRemains = false; // after signing out while the server was away
 
-/** Whether the server accepts the session. It also sets the cookie that download links need. */
-export async function refresh() {
+/** Whether the server accepts this tab. It also renews the cookie that download links need. */
+export async function refresh({ quietly = false } = {}) {
+  const sent = token.get();
+  let answer = { access: null, tokens: true };
   try {
-    Object.assign(session, await call(["session"]));
+    answer = await call(["session"]);
   } catch (error) {
     if (error.status !== 401) throw error;
-    forget();
   }
-  showStatus();
+  if (sent !== token.get()) return refresh({ quietly });
+  // Without a token the server accepts the cookie, but that says nothing about what the user's token allows.
+  if (answer.tokens && !sent) answer.access = null;
+  change(answer, quietly);
   return session.access !== null;
 }
 
-export function forget() {
-  token.clear();
-  Object.assign(session, { access: null, tokens: true });
-  showStatus();
-}
-
-function showStatus() {
-  const signOut = async () => {
-    await call(["session"], { method: "DELETE" });
-    dispatchEvent(new Event("signed-out"));
-  };
-  const signedIn = session.tokens && session.access;
+function change({ access, tokens }, quietly) {
+  if (!access) token.clear();
+  const isNew = access !== session.access;
+  if (!isNew && tokens === session.tokens) return;
+  Object.assign(session, { access, tokens });
   fill(
     document.getElementById("session"),
-    signedIn && [session.access === "read" && h("span.badge", "read only"), button("Sign out", signOut, "quiet")],
+    tokens && access && [access === "read" && h("span.badge", "read only"), button("Sign out", signOut, "quiet")],
   );
+  if (isNew && !quietly) dispatchEvent(new Event("session-changed"));
 }
 
-export function signInForm(done) {
+const forget = () => change({ access: null, tokens: true });
+
+async function signOut() {
+  tabs.postMessage({ kind: "signed-out" });
+  token.clear();
+  cookieRemains = true;
+  await clearCookie().catch(() => {});
+  forget();
+}
+
+async function clearCookie() {
+  await call(["session"], { method: "DELETE", signal: AbortSignal.timeout(3000) });
+  cookieRemains = false;
+  document.getElementById("cookie-remains")?.remove();
+}
+
+async function checkServer() {
+  const wasAway = isAway;
+  try {
+    if (cookieRemains && !token.get()) await clearCookie();
+    await refresh();
+    isAway = false;
+  } catch {
+    isAway = true;
+  }
+  document.getElementById("away").hidden = !isAway;
+  if (wasAway && !isAway) dispatchEvent(new Event("reconnected"));
+}
+
+tabs.onmessage = ({ data }) => {
+  if (data.kind === "signed-out") forget();
+  if (data.kind === "opened" && session.access && token.get()) shareToken();
+  if (data.kind === "signed-in" && !token.get()) {
+    token.set(data.token);
+    checkServer();
+  }
+};
+const shareToken = () => tabs.postMessage({ kind: "signed-in", token: token.get() });
+if (!token.get()) tabs.postMessage({ kind: "opened" });
+addEventListener("signed-out", forget);
+poll(new AbortController().signal, checkServer);
+
+export function signInForm() {
   const input = h("input", { id: "token", type: "password", autocomplete: "current-password", required: true });
   const complaint = h("div", { role: "alert" });
-  const complain = (text) => fill(complaint, h("p.notice.bad", text));
+  const complain = (said) => fill(complaint, serverNotice(said, "bad"));
   const onsubmit = async (event) => {
     event.preventDefault();
     const typed = input.value.trim();
     if (/[^ -~]/.test(typed)) return complain("A token has ASCII characters only. Copy it again.");
     token.set(typed);
     try {
-      if (await refresh()) return done();
+      if (await refresh()) return shareToken();
       complain("The server does not know this token.");
       input.select();
     } catch (error) {
-      complain(error.message);
+      token.clear();
+      complain(error);
     }
   };
+  const remains = "You are signed out. The server did not answer, so download links work in this browser until it does.";
   queueMicrotask(() => input.focus());
   return h(
     "main.gate",
@@ -61,6 +107,7 @@ export function signInForm(done) {
       { onsubmit },
       h("img", { src: "static/logo.svg", alt: "", width: 40, height: 40 }),
       h("h1", "Sign in"),
+      cookieRemains && h("div", { id: "cookie-remains" }, notice(remains)),
       h("p.muted", "This server asks for the token that it was started with."),
       h("label", { for: "token" }, "Token"),
       input,

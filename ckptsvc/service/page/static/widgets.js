@@ -2,6 +2,7 @@
 
 import { fill, h } from "./dom.js";
 import { escaped, integer } from "./format.js";
+import { inPageWords } from "./wording.js";
 
 const ROWS_AT_ONCE = 100;
 
@@ -12,6 +13,8 @@ export function card(title, body, ...actions) {
 export const name = (text) => h("span.name", escaped(text));
 export const badge = (text, tone) => h("span.badge", { class: tone }, text);
 export const notice = (text, tone = "warn") => h("p.notice", { class: tone }, escaped(text));
+/** A problem or a warning from the server. */
+export const serverNotice = (said, tone) => notice(inPageWords(said), tone);
 export const button = (label, onclick, kind) => h("button", { type: "button", class: kind, onclick }, label);
 export const empty = (title, ...rest) =>
   h(
@@ -33,7 +36,7 @@ export function failure(error, retry) {
     "div.state.failure",
     { role: "alert" },
     h("strong", "That did not work"),
-    h("div", escaped(error.message)),
+    h("div", escaped(inPageWords(error))),
     again,
   );
 }
