@@ -70,6 +70,7 @@ class CheckpointDetail(CheckpointItem):
     warnings: list[str] = []
     key: str | None = Field(None, description="The state dict or model that was read.")
     keys: list[str] = Field([], description="The choices for `key`, if the checkpoint holds several.")
+    not_checked: str | None = Field(None, description="What opening a very large checkpoint left for `verify`.")
 
 
 class RunItem(BaseModel):
