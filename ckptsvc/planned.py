@@ -22,6 +22,9 @@ from .reading.coalescing import ElementRange, small_partition_count
 from .reading.source_order import SourceBlock, SourceOrder
 from .storage import File, mounts
 
+_SAMPLED_OUTPUTS = 1000
+_TINY_OUTPUT_BYTES = 4 << 10  # a block of such outputs needs fewer reads than they would need writes
+
 
 class Entry(NamedTuple):
     """A tensor as an output file stores it."""
@@ -50,6 +53,9 @@ class PlannedTensor(Protocol):
     @property
     def start(self) -> int: ...
 
+    @property
+    def numel(self) -> int: ...
+
 
 class Output(NamedTuple):
     """The general `PlannedTensor`."""
@@ -61,6 +67,10 @@ class Output(NamedTuple):
     @property
     def dtype(self) -> DType:
         return self.entry.dtype
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.entry.shape)
 
     @classmethod
     def whole(cls, name: str, source: Tensor, dtype: DType) -> Output:
@@ -137,8 +147,9 @@ class PlannedFile:
     @cached_property
     def small_partitions_per_tensor(self) -> int:
         """Averaged over the bytes. It is near the world size where small tensors are split over all ranks."""
-        counts = ((output, small_partition_count(output.source)) for output in self.outputs)
-        return sum(count * output.entry.size for output, count in counts if count) // max(1, self.size)
+        step = 1 + len(self.outputs) // _SAMPLED_OUTPUTS
+        sample = (self.outputs[index] for index in range(0, len(self.outputs), step))
+        return step * sum(small_partition_count(o.source) * o.entry.size for o in sample) // max(1, self.size)
 
     def partial_crcs(self, offset: int, block: memoryview) -> Iterator[tuple[int, int]]:
         """(index, value) for each range of `crc_records` in this block. A range's CRC is the XOR of its values."""
@@ -156,21 +167,23 @@ class PlannedFile:
         out[: len(head)] = head
         done = len(head)
         parts = list(self._parts(offset, offset + len(out)))
-        reader.expect(span for _, span, _ in parts)
-        for (name, dtype, _), (source, start, stop), position in parts:
-            first = position - offset
+        held = reader.expect([elements for _, elements, _ in parts])
+        for (output, (source, start, stop), position), stored in zip(parts, held, strict=True):
+            dtype, first = output.dtype, position - offset
             last = first + (stop - start) * dtype.size
             if done < first:
                 out[done:first] = bytes(first - done)
+            done = last
             if first < 0 or last > len(out):  # an HTTP range may begin or end inside an element
                 target = memoryview(bytearray(last - first))
                 overflowed = reader.read_into(source, start, target, dtype)
                 out[max(0, first) : last] = target[max(0, -first) : len(out) - first]
-            else:
+            elif stored is None or dtype is not source.dtype:
                 overflowed = reader.read_into(source, start, out[first:last], dtype)
+            else:
+                out[first:last], overflowed = stored, 0
             if overflowed:
-                overflows[name] += overflowed
-            done = last
+                overflows[output.entry.name] += overflowed
         out[done:] = bytes(len(out[done:]))
         return overflows
 
@@ -182,12 +195,12 @@ class PlannedFile:
         def left_to_fill(stop: int) -> Iterator[range]:
             return (range(at, min(at + block_size, stop)) for at in range(done, stop, block_size))
 
-        for index in range(max(0, bisect_right(self.offsets, done) - 1), bisect_left(self.offsets, wanted.stop)):
-            output, offset = self.outputs[index], self.offsets[index]
+        are_tiny = self.size - len(self.head) < len(self.outputs) * _TINY_OUTPUT_BYTES and not self.from_bucket
+        for output, offset in () if are_tiny else self._outputs_in(done, wanted.stop):
             size = output.dtype.size
             first, last = (
                 -(-max(0, wanted.start - offset) // size),
-                min(output.entry.size, wanted.stop - offset) // size,
+                min(output.numel, (wanted.stop - offset) // size),
             )
             place = Placement(output, offset + first * size)
             if first < last and order.add(place, output.source, output.start + first, output.start + last):
@@ -199,15 +212,19 @@ class PlannedFile:
         yield from left_to_fill(wanted.stop)
         yield from order.blocks()
 
-    def _parts(self, start: int, stop: int) -> Iterator[tuple[Entry, ElementRange, int]]:
+    def _outputs_in(self, start: int, stop: int) -> Iterator[tuple[PlannedTensor, int]]:
+        """With their offsets. The first may end before this byte range."""
+        indices = slice(max(0, bisect_right(self.offsets, start) - 1), bisect_left(self.offsets, stop))
+        return zip(self.outputs[indices], self.offsets[indices], strict=True)
+
+    def _parts(self, start: int, stop: int) -> Iterator[tuple[PlannedTensor, ElementRange, int]]:
         """For each tensor in this byte range: the source elements needed, and the file offset of the first."""
-        for index in range(max(0, bisect_right(self.offsets, start) - 1), bisect_left(self.offsets, stop)):
-            output, offset = self.outputs[index], self.offsets[index]
-            entry, skipped = output.entry, output.start
-            size = entry.dtype.size
-            first, last = max(0, start - offset) // size, -(-min(entry.size, stop - offset) // size)
+        for output, offset in self._outputs_in(start, stop):
+            size, skipped, first, last = output.dtype.size, output.start, 0, output.numel
+            if offset < start or offset + last * size > stop:
+                first, last = max(0, start - offset) // size, min(last, -((offset - stop) // size))
             if first < last:
-                yield entry, (output.source, skipped + first, skipped + last), offset + first * size
+                yield output, (output.source, skipped + first, skipped + last), offset + first * size
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Element types, with their names in safetensors, torch and numpy."""
 
 from enum import Enum
+from functools import cached_property
 
 
 class DType(Enum):
@@ -26,12 +27,14 @@ class DType(Enum):
     F64 = ("float64", 8)
     C64 = ("complex64", 8)
 
+    __hash__ = object.__hash__  # Enum's own is a Python function, which is slow for a key that every tensor has
+
     def __init__(self, full_name: str, size: int) -> None:
         self.full_name = full_name
         self.size = size
         self.is_float = "float" in full_name
 
-    @property
+    @cached_property
     def widened(self) -> "DType":
         """fp32 for any narrower float, and otherwise the type itself. The cast is exact."""
         return DType.F32 if self.is_float and self.size < 4 else self

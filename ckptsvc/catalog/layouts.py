@@ -2,6 +2,7 @@
 
 A layout is a rule that yields fragments on demand, so a tensor costs the same memory on 2 ranks as on 1,024.
 A Tensor checks when it is built that its layout covers each element once and stays inside its files.
+Neither is changed afterwards. They are not declared frozen, because that makes each three times as slow to build.
 """
 
 from __future__ import annotations
@@ -41,7 +42,7 @@ class Layout(Protocol):
         """Raise unless a non-empty tensor of this shape fits inside the files."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(unsafe_hash=True, slots=True)
 class Tensor:
     shape: tuple[int, ...]
     dtype: DType
@@ -67,7 +68,7 @@ class Tensor:
         return file, offset
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(unsafe_hash=True, slots=True)
 class SingleFile:
     """The tensor is stored in one file. `strides` is None if it is contiguous."""
 
@@ -104,7 +105,7 @@ class Partitions:
             raise damaged(self.files[rank], "holds fewer elements than the parameters need", "shard_mismatch")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(unsafe_hash=True, slots=True)
 class Concatenated:
     """ZeRO 1 and 2: the ranks' buffers of `length` elements form one flat buffer. The tensor starts at `position`."""
 
@@ -130,7 +131,7 @@ def partition_numel(numel: int, ranks: int) -> int:
     return -(-numel // ranks)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(unsafe_hash=True, slots=True)
 class EvenSplit:
     """ZeRO 3: the tensor is padded and split into partitions of `length` elements.
 
@@ -150,13 +151,13 @@ class EvenSplit:
             start = end
 
     def check(self, shape: tuple[int, ...], item_size: int) -> None:
-        numel = math.prod(shape)
-        last_rank = (numel - 1) // self.length
-        all_are_long_enough = self.partitions.smallest >= (self.position + self.length) * item_size
-        if all_are_long_enough and last_rank < len(self.partitions.files):
+        numel, partitions = math.prod(shape), self.partitions
+        all_are_long_enough = partitions.smallest >= (self.position + self.length) * item_size
+        if all_are_long_enough and numel <= self.length * len(partitions.files):
             return
+        last_rank = (numel - 1) // self.length
         for rank in range(last_rank if all_are_long_enough else 0, last_rank + 1):
-            self.partitions.require(rank, (self.position + min(self.length, numel - rank * self.length)) * item_size)
+            partitions.require(rank, (self.position + min(self.length, numel - rank * self.length)) * item_size)
 
 
 def _check_inside(file: File, offset: int, size: int) -> None:

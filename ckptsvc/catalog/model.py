@@ -30,7 +30,7 @@ class FixedDType(NamedTuple):
     reason: str
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # never changed, but a frozen one would be three times as slow to build
 class Parameter:
     """One entry of the model's state dict, under its stored name."""
 

@@ -22,7 +22,7 @@ _PEFT = re.compile(r"(^|\.)(base_model\.model|prompt_encoder)\.")
 
 def unwrapped(name: str) -> str:
     """The name without the parts that wrapper modules add, at any depth."""
-    return _WRAPPERS.sub("", name)
+    return _WRAPPERS.sub("", name) if "_mod" in name else name  # the test is much faster than the pattern
 
 
 def without_adapter_name(name: str, adapter: str = "default") -> str:
@@ -36,7 +36,7 @@ def without_adapter_name(name: str, adapter: str = "default") -> str:
 
 
 def is_peft_name(name: str) -> bool:
-    return _PEFT.search(name) is not None
+    return ("base_model." in name or "prompt_encoder." in name) and _PEFT.search(name) is not None
 
 
 def with_adapter_names(parameters: Mapping[str, Parameter]) -> dict[str, str]:

@@ -103,9 +103,10 @@ def loss_warnings(plan: Plan, overflows: Counter[str]) -> list[str]:
         warnings.append(
             f"{label} overflow: {counted(overflows.total(), 'value')} became infinite, in {where}. {advice}"
         )
-    if narrowed := [o.entry.name for o in outputs if o.source.dtype is DType.F64 and o.entry.dtype is not DType.F64]:
+    cast = [output for output in outputs if output.dtype is not output.source.dtype]
+    if narrowed := [output.entry.name for output in cast if output.source.dtype is DType.F64]:
         warnings.append(f"Rounded from fp64: {some(narrowed, 4)}.")
-    rounded = [o.entry.name for o in outputs if o.source.dtype is DType.F32 and o.dtype in _16_BIT]
+    rounded = [o.entry.name for o in cast if o.source.dtype is DType.F32 and o.dtype in _16_BIT]
     if biases := [name for name in rounded if name.endswith(_ROUTER_BIASES)]:
         keep = option("keep_fp32", f"*{biases[0].rpartition('.')[2]}")
         warnings.append(f"Rounding {some(biases, 2)} can send tokens to other experts. Use {keep} to keep it.")

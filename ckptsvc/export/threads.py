@@ -199,8 +199,14 @@ class ThreadExecutor:
 
 
 def write_records(records: CrcRecords | None, crcs: Mapping[int, int], output: OutputFile) -> None:
+    """Records that touch, as the headers of empty storages do, are written together."""
+    start, joined = 0, bytearray()
     for offset, record in records.render(crcs) if records else ():
-        output.write(offset, memoryview(record))
+        if offset != start + len(joined) or len(joined) >= BLOCK_BYTES:
+            output.write(start, memoryview(joined))
+            start, joined = offset, bytearray()
+        joined += record
+    output.write(start, memoryview(joined))
 
 
 def cores() -> int:

@@ -6,7 +6,7 @@ be a large part of its time.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import chain
 from typing import TYPE_CHECKING
@@ -28,6 +28,25 @@ BLOCK_BYTES = 1 << 20
 _EXPECTED_INPUT_BYTES = 8 << 20
 
 
+class _Coalesced:
+    """The ranges that `expect` has read. They are indexed only if they are asked for, as few callers do."""
+
+    def __init__(self) -> None:
+        self.hold((), ())
+
+    def hold(self, ranges: Sequence[ElementRange], data: Sequence[bytearray | None]) -> None:
+        self._ranges, self._data = ranges, data  # the ranges keep their tensors alive, so no id is reused
+        self._by_id: dict[int, list[tuple[int, int, bytearray]]] | None = None
+
+    def of(self, tensor: Tensor) -> Sequence[tuple[int, int, bytearray]]:
+        if self._by_id is None:
+            self._by_id = {}
+            for (held, start, stop), data in zip(self._ranges, self._data, strict=True):
+                if data is not None:
+                    self._by_id.setdefault(id(held), []).append((start, stop, data))
+        return self._by_id.get(id(tensor), ())
+
+
 class TensorReader:
     """For one thread at a time. With a verifier, every byte read is counted towards the file's checksums."""
 
@@ -36,17 +55,27 @@ class TensorReader:
         self._verifier = verifier
         self._read_ahead = ReadAheadCache() if verifier is None else verifier.read_ahead
         self._cast_buffer: memoryview | None = None
-        # By the id of a tensor. The element range refers to the tensor, so the id is not reused.
-        self._coalesced: dict[int, list[tuple[ElementRange, memoryview]]] = {}
+        self._coalesced = _Coalesced()
 
-    def expect(self, ranges: Iterable[ElementRange]) -> None:
-        """A hint that these (tensor, start, stop) are read next. Their bytes may be held until the next hint."""
-        self._coalesced.clear()
-        coalesced, separate = coalesce(_with_inputs(map(_without_subrange, ranges)))
+    def expect(self, ranges: Iterable[ElementRange]) -> list[bytearray | None]:
+        """A hint that these (tensor, start, stop) are read next. Their bytes may be held until the next hint.
+
+        Returns the stored bytes of each range that has been read already, and None for the others.
+        """
+        self._coalesced.hold((), ())
+        expected = list(ranges)
+        count = len(expected)
+        if {type(tensor.layout) for tensor, _, _ in expected} != {EvenSplit}:
+            expected = list(map(_without_subrange, expected))
+            expected += _inputs(expected)
+        coalesced, separate = coalesce(expected)
         self.reader.prefetch(chain(*(read.ranges() for read in coalesced), _byte_ranges(separate)))
+        held: list[bytearray | None] = [None] * len(expected)
         for read in coalesced:
-            for elements, data in read.gather(self._read_bytes):
-                self._coalesced.setdefault(id(elements[0]), []).append((elements, data))
+            for number, data in read.gather(self._read_bytes):
+                held[number] = data
+        self._coalesced.hold(expected, held)
+        return held[:count]
 
     def read_block(self, block: SourceBlock[Key]) -> Iterator[tuple[Key, int, memoryview]]:
         """The block's pieces, as stored. Their data is valid until the next call."""
@@ -56,7 +85,7 @@ class TensorReader:
         """Fill the bytes of `out` with elements from `start` on. Returns how many finite ones became infinite."""
         count = len(out) // dtype.size
         tensor, start, _ = elements = _without_subrange((tensor, start, start + count))
-        if id(tensor) not in self._coalesced:
+        if not self._coalesced.of(tensor):
             self.reader.prefetch(_byte_ranges((elements,)))
         if dtype is tensor.dtype:
             self._gather(tensor, start, out)
@@ -131,9 +160,9 @@ class TensorReader:
     def _read_stored(self, tensor: Tensor, start: int, out: memoryview) -> None:
         size = tensor.dtype.size
         stop = start + len(out) // size
-        for (_, first, last), data in self._coalesced.get(id(tensor), ()):
+        for first, last, data in self._coalesced.of(tensor):
             if first <= start and stop <= last:
-                out[:] = data[(start - first) * size : (stop - first) * size]
+                out[:] = memoryview(data)[(start - first) * size : (stop - first) * size]
                 return
         for first, last, file, offset, _, _ in tensor.fragments(start, stop):
             self._read_bytes(file, offset, out[(first - start) * size : (last - start) * size])
@@ -164,16 +193,18 @@ def _as_view(tensor: Tensor) -> Tensor | None:
     return tensor if isinstance(layout, View) else None
 
 
-def _with_inputs(ranges: Iterable[ElementRange]) -> Iterator[ElementRange]:
-    """Small computed ranges are replaced by their inputs', so that these are coalesced and prefetched together."""
-    pending, room = list(ranges)[::-1], _EXPECTED_INPUT_BYTES
+def _inputs(ranges: Iterable[ElementRange]) -> list[ElementRange]:
+    """What the small computed ranges among these read, so that it is coalesced and prefetched together."""
+    inputs, room = [], _EXPECTED_INPUT_BYTES
+    pending = [elements for elements in ranges if _is_computed(elements[0])][::-1]
     while pending:
         tensor, start, stop = elements = pending.pop()
         if not isinstance(layout := tensor.layout, Computed):
-            yield elements
+            inputs.append(elements)
         elif (size := (stop - start) * sum(input.dtype.size for input in layout.aligned)) <= room:
             room -= size
             pending += (_without_subrange((input, start, stop)) for input in layout.aligned)
+    return inputs
 
 
 def _is_computed(tensor: Tensor) -> bool:

@@ -19,7 +19,7 @@ from ckptsvc.formats.dcp.metadata import read_metadata
 from ckptsvc.formats.native.manifest import read_manifest
 from ckptsvc.formats.safetensors.header import read_header
 from ckptsvc.formats.torchfile import Opaque, TorchFiles
-from ckptsvc.formats.torchfile.items import read_items
+from ckptsvc.formats.torchfile.items import ItemReader
 from ckptsvc.formats.torchfile.unpickle import Truncated, unpickle
 from ckptsvc.formats.torchfile.values import builders
 from ckptsvc.formats.torchfile.zipdir import ZipDirectory
@@ -107,7 +107,7 @@ def plain_pickle(data):
 def state_dict_items(data):
     """The shortcut for large state dicts finds the same as the interpreter alone, wherever that accepts the bytes."""
     try:
-        quick, _ = unpickle(data, 0, builders({}), SOMEWHERE, shortcut=read_items)
+        quick, _ = unpickle(data, 0, builders({}), SOMEWHERE, shortcut=ItemReader())
         plain, _ = unpickle(data, 0, builders({}), SOMEWHERE)
     except Truncated:
         raise damaged(SOMEWHERE, "is cut short") from None

@@ -23,9 +23,11 @@ def use_state_dict_names(model: ModelFile, contents: ShardContents, reader: Tens
     if contents.stage < 3:
         live = {name: model.tensor(stored) for name, stored in model.frozen_fragments.items()} | live
     unlisted = {name: weight for name, weight in live.items() if name not in model.module}
+    if not unlisted:
+        return
     known = {*live, *model.buffer_names, *model.recorded_ties}
     unclaimed = {name: stored for name, stored in model.tensors.items() if name not in known}
-    if not unlisted or not unclaimed:
+    if not unclaimed:
         return
     if contents.stage == 3:  # the state dict has only empty placeholders, so the names must decide
         placeholders = [name for name, stored in unclaimed.items() if stored.shape == (0,)]

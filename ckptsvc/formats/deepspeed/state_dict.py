@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from ...catalog import DType, Parameter
@@ -83,9 +84,11 @@ def _ties(model: ModelFile, placed: dict[str, Parameter], stage: int) -> dict[st
         ties[alias] = name
 
     # DeepSpeed misses a module that one parent holds twice, and before 0.9.2 it records no ties at all.
+    uses = Counter(tensor.storage.key for tensor in tensors.values())
+    sharing = {name: tensor for name, tensor in tensors.items() if uses[tensor.storage.key] > 1}
     owners: dict[StoredTensor, list[str]] = {}
-    for name in dict.fromkeys([*placed, *tensors]):
-        if name in tensors and name not in ties and _identifies(model, tensors[name], stage):
+    for name in dict.fromkeys([*filter(sharing.__contains__, placed), *sharing]):
+        if name not in ties and _identifies(model, tensors[name], stage):
             owners.setdefault(tensors[name], []).append(name)
     for first, *rest in owners.values():
         unowned_placeholder = 0 in tensors[first].shape and first not in placed

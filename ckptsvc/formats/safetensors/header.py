@@ -7,6 +7,9 @@ import json
 import re
 from array import array
 from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache, partial
+from json.encoder import encode_basestring
+from operator import add, attrgetter
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from ... import limits
@@ -38,7 +41,7 @@ class Header(NamedTuple):
 
 def in_file_order(items: Iterable[T]) -> list[T]:
     """Wider types come first, so that every tensor is aligned. Otherwise the order is kept, for sequential reads."""
-    return sorted(items, key=lambda item: -item.dtype.size)
+    return sorted(items, key=attrgetter("dtype.size"), reverse=True)
 
 
 def lay_out(entries: Iterable[Entry], metadata: Mapping[str, str]) -> tuple[bytes, array[int]]:
@@ -46,21 +49,19 @@ def lay_out(entries: Iterable[Entry], metadata: Mapping[str, str]) -> tuple[byte
     text = io.BytesIO()  # written entry by entry, since a dict of all entries takes ten times the memory
     text.write(bytes(_LENGTH_BYTES) + _compact({METADATA: dict(metadata)})[:-1].encode())
     hashes, starts, position = {hash(METADATA)}, array("q"), 0  # hashes take less memory than the names
-    for entry in entries:
-        key = f"{_compact(entry.name)}:{{".encode()
-        if hash(entry.name) in hashes and key in text.getvalue():
+    for name, dtype, shape in entries:
+        if hash(name) in hashes and f"{encode_basestring(name)}:{{".encode() in text.getvalue():
             raise ExportRefused(
-                f"The name {entry.name!r} occurs twice in one file. Use {option('rename')} or {option('exclude')}.",
+                f"The name {name!r} occurs twice in one file. Use {option('rename')} or {option('exclude')}.",
                 "name_collision",
             )
-        hashes.add(hash(entry.name))
+        hashes.add(hash(name))
+        fields, size = _fields_and_size(dtype, shape)
+        text.write(f',{encode_basestring(name)}:{{{fields},"data_offsets":[{position},{position + size}]}}'.encode())
         starts.append(position)
-        position += entry.size
+        position += size
         if position >= 1 << 62:
             raise ExportRefused("One safetensors file cannot hold so many bytes. Export less.", "limit_exceeded")
-        shape, offsets = ",".join(map(str, entry.shape)), f"{starts[-1]},{position}"
-        fields = f'"dtype":"{entry.dtype.name}","shape":[{shape}],"data_offsets":[{offsets}]'
-        text.write(b",%b%b}" % (key, fields.encode()))
     text.write(b"}" + b" " * (-(text.tell() + 1) % 8))
     length = text.tell() - _LENGTH_BYTES
     if length > limits.JSON_BYTES or len(starts) > limits.TENSORS_IN_A_FILE:
@@ -71,7 +72,12 @@ def lay_out(entries: Iterable[Entry], metadata: Mapping[str, str]) -> tuple[byte
         )
     text.seek(0)
     text.write(length.to_bytes(_LENGTH_BYTES, "little"))
-    return text.getvalue(), array("q", (_LENGTH_BYTES + length + start for start in starts))
+    return text.getvalue(), array("q", map(partial(add, _LENGTH_BYTES + length), starts))
+
+
+@lru_cache(maxsize=1024)
+def _fields_and_size(dtype: DType, shape: tuple[int, ...]) -> tuple[str, int]:
+    return f'"dtype":"{dtype.name}","shape":[{",".join(map(str, shape))}]', Entry("", dtype, shape).size
 
 
 def read_metadata(file: File, reader: Reader) -> dict[str, str]:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import io
+import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from json.encoder import encode_basestring_ascii
 from typing import Any
 
+from ... import documents
 from ...catalog import WEIGHT, Group, Json, Parameter, Tensor
-from ...documents import plain
 from ...storage import File, damaged
 from . import conventions
 
@@ -30,11 +33,30 @@ def describe(parameters: Mapping[str, Parameter], groups: Sequence[Group], step:
 
 
 def _entries(parameters: Iterable[Parameter]) -> Iterator[Json]:
-    """Equal entries share one dict, to save memory."""
-    shared: dict[object, Json] = {}
-    for parameter in parameters:
-        entry = {"group": parameter.group, "states": list(parameter.states), "scalars": dict(parameter.scalars)}
-        yield shared.setdefault(repr(entry), entry)
+    """Equal entries share one dict, to save memory and so that `render` formats it once."""
+    shared: dict[str, Json] = {}
+    previous: Parameter | None = None
+    for p in parameters:
+        is_alike = previous and p.scalars is previous.scalars and p.group == previous.group
+        if not (previous and is_alike and list(p.states) == list(previous.states)):
+            entry = {"group": p.group, "states": list(p.states), "scalars": dict(p.scalars)}
+            entry, previous = shared.setdefault(repr(entry), entry), p
+        yield entry
+
+
+def render(document: dict[str, Json]) -> bytes:
+    """What `documents.render` gives for the result of `describe`. Python's indenting encoder is slow for each value."""
+    entries, before = document["parameters"], documents.render(document | {"parameters": {}})
+    if not entries:
+        return before
+    distinct = {id(entry): entry for entry in entries.values()}
+    texts = {key: json.dumps(entry, indent=2).replace("\n", "\n    ") for key, entry in distinct.items()}
+    text = io.BytesIO()
+    text.write(before.removesuffix(b"}\n}\n"))
+    text.writelines(f"\n    {encode_basestring_ascii(name)}: {texts[id(e)]},".encode() for name, e in entries.items())
+    text.seek(-1, io.SEEK_CUR)  # over the last comma
+    text.write(b"\n  }\n}\n")
+    return text.getvalue()
 
 
 def attach(
@@ -61,11 +83,11 @@ def attach(
             raise damaged(file, f"describes {name}, whose weight or state is not in this export", "shard_mismatch")
         tensors = {state: states.pop(key) for state, key in keys.items()}
         parameters[name] = replace(
-            parameters[name], kind="trainable", states=tensors, scalars=plain(scalars), group=int(group)
+            parameters[name], kind="trainable", states=tensors, scalars=documents.plain(scalars), group=int(group)
         )
         orders[group].append(name)
     pairs = zip(groups, orders, strict=True)
-    return [Group(plain(group["hyperparameters"]), tuple(order), is_model_order=True) for group, order in pairs]
+    return [Group(documents.plain(g["hyperparameters"]), tuple(order), is_model_order=True) for g, order in pairs]
 
 
 def _common_step(parameters: Mapping[str, Parameter]) -> int | None:

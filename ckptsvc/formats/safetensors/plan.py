@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import ClassVar
 
 from ...catalog import Catalog, DType, Json, Parameter, Tensor
 from ...documents import render
@@ -18,13 +20,15 @@ from .conventions import ADAPTER, INDEX_SUFFIX, MODEL, OPTIMIZER, OPTIMIZER_JSON
 from .header import in_file_order, lay_out
 
 
-class ExportedTensor(NamedTuple):
+@dataclass(slots=True)
+class ExportedTensor:
     """A complete weight or optimizer state. There can be 150,000, so it is four times smaller than `Output`."""
 
     parameter: str
     state: str | None
     source: Tensor
     dtype: DType
+    start: ClassVar[int] = 0
 
     @property
     def entry(self) -> Entry:
@@ -32,8 +36,8 @@ class ExportedTensor(NamedTuple):
         return Entry(name, self.dtype, self.source.shape)
 
     @property
-    def start(self) -> int:
-        return 0
+    def numel(self) -> int:
+        return math.prod(self.source.shape)
 
 
 def safetensors_file(name: str, outputs: Sequence[PlannedTensor], metadata: Mapping[str, str]) -> PlannedFile:
@@ -47,7 +51,7 @@ def plan_folder(catalog: Catalog, options: ExportOptions, assets: Sequence[Plann
     files = list(assets)
     if options.optimizer:
         states = _states(catalog)
-        files.append(PlannedFile(OPTIMIZER_JSON, render(_describe_optimizer(catalog))))
+        files.append(PlannedFile(OPTIMIZER_JSON, optimizer_json.render(_describe_optimizer(catalog))))
         files += _shards(OPTIMIZER, states, options.shard_bytes, lambda _: _common_metadata(catalog))
     metadata = partial(_model_metadata, catalog, _ties(catalog), [asset.name for asset in assets])
     weights = _weights(catalog, options)
@@ -124,7 +128,7 @@ def _states(catalog: Catalog) -> list[ExportedTensor]:
         for name, parameter in _trained(catalog).items()
         for state, tensor in parameter.states.items()
     ]
-    may_collide = any("." in str(output.state) for output in outputs)  # as "a" + "b.c" and "a.b" + "c" do
+    may_collide = "." in str({output.state for output in outputs})  # as "a" + "b.c" and "a.b" + "c" do
     if may_collide and len({output.entry.name for output in outputs}) < len(outputs):
         raise ExportRefused(
             f"Two optimizer states would have the same name. Use {option('rename')}.", "name_collision", option="rename"
@@ -169,7 +173,7 @@ def _shards(
     shards: list[list[ExportedTensor]] = [[]]
     filled = 0
     for output in outputs:
-        size = output.entry.size
+        size = output.numel * output.dtype.size
         if filled and size and filled + size > max_bytes:
             shards.append([])
             filled = 0

@@ -241,9 +241,9 @@ def damaged_archives(store: Store, paths: Iterable[tuple[str, int | None]]) -> I
 def _shortcut_for(pickle: bytes) -> Shortcut | None:
     if len(pickle) < _LARGE_PICKLE:
         return None
-    from .items import read_items  # compiling its patterns costs more than they save on a small pickle
+    from .items import ItemReader  # compiling its patterns costs more than they save on a small pickle
 
-    return read_items
+    return ItemReader()
 
 
 def _repeated_bytes(stored: StoredTensor) -> int:

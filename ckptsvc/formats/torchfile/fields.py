@@ -29,14 +29,19 @@ def list_of(value: Any, kind: type[T], file: File, what: str) -> list[T]:
 def named(value: Any, kind: type[T], file: File, what: str) -> dict[str, T]:
     """A dict with string keys. An absent one counts as empty."""
     entries = {} if value is None else expect(value, dict, file, what)
-    return {expect(name, str, file, what): expect(item, kind, file, what) for name, item in entries.items()}
+    if set(map(type, entries)) - {str} or set(map(type, entries.values())) - {kind}:
+        raise malformed(file, what)
+    return dict(entries)
 
 
 def shapes(value: Any, file: File, what: str) -> Shapes:
+    given = named(value, tuple, file, what)
+    distinct = {id(shape): shape for shape in given.values()}  # the unpickler gives equal shapes one tuple
     try:
-        return {name: as_shape(shape) for name, shape in named(value, tuple, file, what).items()}
+        checked = {identity: as_shape(shape) for identity, shape in distinct.items()}
     except ValueError:
         raise malformed(file, what) from None
+    return {name: checked[id(shape)] for name, shape in given.items()}
 
 
 def count_or_none(value: Any) -> int | None:

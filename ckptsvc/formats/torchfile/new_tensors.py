@@ -5,6 +5,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from ...catalog import DType, Tensor, row_major_strides
@@ -19,20 +20,27 @@ _SIZE = Name("torch", "Size")
 _NO_HOOKS = ordered_dict({})
 
 
-class Run(NamedTuple):
-    """Elements `start` to `stop` of `source`, which are written at `position` in the storage."""
+class Runs(NamedTuple):
+    """Elements `starts[i]` to `stops[i]` of `sources[i]` are written at `positions[i]` in a storage. None is empty."""
 
-    position: int
-    source: Tensor
-    start: int
-    stop: int
+    positions: Sequence[int] = ()
+    sources: Sequence[Tensor] = ()
+    starts: Sequence[int] = ()
+    stops: Sequence[int] = ()
+
+    @classmethod
+    def one(cls, source: Tensor, start: int, stop: int) -> Runs:
+        return cls((0,), (source,), (start,), (stop,)) if start < stop else NO_RUNS
+
+
+NO_RUNS = Runs()
 
 
 @dataclass(eq=False, slots=True)
 class NewStorage:
     dtype: DType
     length: int
-    runs: Sequence[Run] = ()
+    runs: Runs = NO_RUNS
     literal: bytes | None = None  # its bytes, used instead of `runs`
     name: str | None = None  # what a report of overflows calls it, instead of its file's name
 
@@ -52,8 +60,7 @@ class NewTensor(Call):
     shape: tuple[int, ...]
 
     def reduce(self) -> tuple[Name, tuple[Any, ...]]:
-        strides = row_major_strides([max(size, 1) for size in self.shape])
-        arguments, dtype = (self.storage, 0, self.shape, strides, False, _NO_HOOKS), self.storage.dtype
+        arguments, dtype = (self.storage, 0, self.shape, _strides(self.shape), False, _NO_HOOKS), self.storage.dtype
         if dtype in _CLASSES:
             return _REBUILD_V2, arguments
         return _REBUILD_V3, (*arguments, Name("torch", dtype.full_name))
@@ -67,8 +74,13 @@ class Size(Call):
         return _SIZE, (self.shape,)
 
 
+@lru_cache(maxsize=1024)
+def _strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return row_major_strides([max(size, 1) for size in shape])
+
+
 def storage_of(source: Tensor, dtype: DType | None = None) -> NewStorage:
-    return NewStorage(dtype or source.dtype, source.numel, [Run(0, source, 0, source.numel)])
+    return NewStorage(dtype or source.dtype, source.numel, Runs.one(source, 0, source.numel))
 
 
 def copy_of(source: Tensor, dtype: DType | None = None) -> NewTensor:

@@ -81,20 +81,17 @@ class Interpreter:
         self._marks: list[int] = []
         self.memo: dict[int, Any] = {}  # only the entries that may be needed later
         self.memo_size = 0  # up to date only while a shortcut runs
-        self._needed: bytes | bytearray = b""
+        self.needed: bytes | bytearray = b""  # 1 for each memo entry that may be needed later
 
     def open_container(self) -> tuple[Any, int]:
         """The value below the last mark, which is being filled, and the number of values above that mark."""
         mark = self._marks[-1] if self._marks else 0
         return (self.stack[mark - 1], len(self.stack) - mark) if 0 < mark <= len(self.stack) else (None, 0)
 
-    def is_needed(self, index: int) -> bool:
-        return bool(self._needed[index])
-
-    def next_needed(self, start: int, stop: int | None = None) -> int:
-        """The first memo entry from `start` on that may be needed later. The search ends at `stop`, or soon."""
-        stop = stop or start + _MEMO_LOOKAHEAD
-        found = self._needed.find(1, start, stop)
+    def next_needed(self, start: int) -> int:
+        """The first memo entry from `start` on that may be needed later, or else the one where the search ended."""
+        stop = start + _MEMO_LOOKAHEAD
+        found = self.needed.find(1, start, stop)
         return stop if found < 0 else found
 
     def run(self, position: int, most_operations: int, shortcut: Shortcut | None) -> tuple[Any, int]:
@@ -102,7 +99,7 @@ class Interpreter:
         data, stack, marks = self.data, self.stack, self._marks
         size = len(data)
         memo, memo_size = self.memo, 0
-        needed = self._needed = _may_be_needed(data, most_operations, _SMALL_PICKLE if shortcut is None else 0)
+        needed = self.needed = _may_be_needed(data, most_operations, _SMALL_PICKLE if shortcut is None else 0)
         operations = iter(range(most_operations))
 
         def take_shortcut(shortcut: Shortcut, position: int, memo_size: int) -> tuple[int, int]:

@@ -103,9 +103,9 @@ def builders(storages: dict[str, Storage], verbatim: bool = False) -> Builders:
         dtype = STORAGE_DTYPES.get(class_.name)
         item_size = dtype.size if dtype else _OTHER_STORAGE_SIZES.get(class_.name, 1)
         named = Storage(key, dtype, count * item_size)
-        if len(key) > _LONGEST_KEY or storages.setdefault(key, named).size != named.size:
+        if len(key) > _LONGEST_KEY or (first := storages.setdefault(key, named)).size != named.size:
             raise ValueError
-        return storages[key] if storages[key] == named else named
+        return first if first.dtype is dtype else named
 
     return {PERSISTENT_ID: storage, **({} if verbatim else _BUILDERS)}
 

@@ -7,12 +7,14 @@ from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from operator import sub
+from typing import Any, NamedTuple, overload
 
 from zlib_ng.zlib_ng import crc32
 
-from ...planned import Entry, Output, PlannedFile
-from .new_tensors import NewStorage
+from ...catalog import DType, Tensor
+from ...planned import Entry, PlannedFile
+from .new_tensors import NewStorage, Runs
 from .pickling import dumps
 from .values import Storage
 
@@ -21,6 +23,7 @@ CopyStorage = Callable[[Storage], NewStorage]
 _ALIGNMENT = 64
 _LOCAL = struct.Struct("<4sHHHHHLLLHH")
 _CENTRAL = struct.Struct("<4sHHHHHHLLLHHHHHLL")
+_END_BYTES = 56 + 20 + 22  # the three records after the central directory
 _ZIP64_VERSION = 45
 _DATE = 0x21  # 1 January 1980, so that the output is reproducible
 _IN_ZIP64 = 0xFFFFFFFF  # in a 32-bit field, says that the value is in the zip64 field
@@ -68,8 +71,10 @@ def _32_bit_field(value: int) -> int:
 
 
 def _zip64_field(*values: int) -> bytes:
+    if max(values) < _ZIP64_FROM:
+        return b""
     wide = [value for value in values if value >= _ZIP64_FROM]
-    return struct.pack(f"<HH{len(wide)}Q", 1, 8 * len(wide), *wide) if wide else b""
+    return struct.pack(f"<HH{len(wide)}Q", 1, 8 * len(wide), *wide)
 
 
 class _Archive:
@@ -91,7 +96,10 @@ class _Archive:
 
     @property
     def size(self) -> int:
-        return self._members[-1].stop + len(self._directory())
+        last = self._members[-1]
+        if last.stop >= _ZIP64_FROM:  # some headers have a zip64 field
+            return last.stop + len(self._directory())
+        return last.stop + sum(_CENTRAL.size + len(member.name) for member in self._members) + _END_BYTES
 
     def render(self, crcs: Iterator[int]) -> Iterator[tuple[int, bytes]]:
         """Takes one CRC for each storage."""
@@ -161,13 +169,54 @@ class PickledTree(NamedTuple):
         return cls(dumps(root, persistent_id), keys)
 
 
+@dataclass(slots=True)
+class _Run:
+    """A `PlannedTensor` that is a part of a storage."""
+
+    name: str
+    dtype: DType
+    source: Tensor
+    start: int
+    numel: int
+
+    @property
+    def entry(self) -> Entry:
+        return Entry(self.name, self.dtype, (self.numel,))
+
+
+class _Outputs(Sequence[_Run]):
+    """Kept in columns, because a stage 3 rank has a run for each state of every parameter."""
+
+    def __init__(self) -> None:
+        self._columns: tuple[Any, ...] = ([], [], [], array("q"), array("q"))  # the fields of `_Run`
+
+    def add(self, name: str, dtype: DType, runs: Runs) -> None:
+        count = len(runs.sources)
+        added = ([name] * count, [dtype] * count, runs.sources, runs.starts, map(sub, runs.stops, runs.starts))
+        for column, values in zip(self._columns, added, strict=True):
+            column.extend(values)
+
+    def __len__(self) -> int:
+        return len(self._columns[0])
+
+    @overload
+    def __getitem__(self, index: int) -> _Run: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> list[_Run]: ...
+
+    def __getitem__(self, index: int | slice) -> _Run | list[_Run]:
+        fields = [column[index] for column in self._columns]
+        return list(map(_Run, *fields)) if isinstance(index, slice) else _Run(*fields)
+
+
 class Archives:
     """Plans a file that holds one or more `torch.save` archives, one after another."""
 
     def __init__(self, name: str) -> None:
         self._name = name
         self._archives: list[_Archive] = []
-        self._outputs: list[Output] = []
+        self._outputs = _Outputs()
         self._offsets, self._starts, self._stops = array("q"), array("q"), array("q")
         self.size = 0
 
@@ -189,12 +238,9 @@ class Archives:
             member = archive.add(f"data/{key}", storage.length * dtype.size)
             self._starts.append(archive.base + member.start)
             self._stops.append(archive.base + member.stop)
-            for position, source, start, stop in storage.runs:
-                if start < stop:
-                    self._outputs.append(
-                        Output(Entry(storage.name or self._name, dtype, (stop - start,)), source, start)
-                    )
-                    self._offsets.append(self._starts[-1] + position * dtype.size)
+            if storage.length:
+                self._outputs.add(storage.name or self._name, dtype, storage.runs)
+                self._offsets.extend([self._starts[-1] + at * dtype.size for at in storage.runs.positions])
         self._archives.append(archive)
         self.size = archive.base + archive.size
         return archive.base, self.size - archive.base

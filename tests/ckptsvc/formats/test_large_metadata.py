@@ -110,8 +110,8 @@ def test_a_large_state_dict_is_read_as_the_interpreter_reads_it(tmp_path, monkey
     module = {f"é.{n}.weight": generator.choice(rare if n % 333 == 332 else kinds)() for n in range(3000)}
     tree = {"module": module, "shapes": {name: tensor.shape for name, tensor in module.items()}}
     torch.save(tree | {"versions": {str(n): {"version": n % 3} for n in range(2500)}}, tmp_path / "model.pt")
-    counts, read_value = [], items._read_value
-    monkeypatch.setattr(items, "_read_value", lambda *given: counts.append(found := read_value(*given)) or found)
+    counts, read_value = [], items.ItemReader._read_value
+    monkeypatch.setattr(items.ItemReader, "_read_value", lambda *a: counts.append(found := read_value(*a)) or found)
 
     def root():
         with Store().reader() as reader:

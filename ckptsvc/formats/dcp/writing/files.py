@@ -10,7 +10,7 @@ from ....catalog import DType, Tensor
 from ....catalog.boxes import Shape
 from ....planned import PlannedFile
 from ...torchfile import Name, Opaque
-from ...torchfile.new_tensors import NewStorage, NewTensor, Run, Size
+from ...torchfile.new_tensors import NO_RUNS, NewStorage, NewTensor, Runs, Size
 from ...torchfile.pickling import dumps, instance
 from ...torchfile.writing import Archives
 from ..metadata import Path, dotted
@@ -96,7 +96,8 @@ def _chunks(tensor: Tensor | Zeros, world_size: int | None) -> Iterator[tuple[Sh
     for first in range(0, max(1, rows), step):
         count = min(step, rows - first)
         start, stop = first * row_length, (first + count) * row_length
-        storage = NewStorage(dtype, stop - start, [Run(0, tensor, start, stop)] if isinstance(tensor, Tensor) else ())
+        runs = Runs.one(tensor, start, stop) if isinstance(tensor, Tensor) else NO_RUNS
+        storage = NewStorage(dtype, stop - start, runs)
         yield (first, *(0 for _ in shape[1:]))[: len(shape)], storage.tensor((count, *shape[1:])[: len(shape)])
 
 

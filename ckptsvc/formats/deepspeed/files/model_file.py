@@ -85,7 +85,9 @@ class ModelFile:
         """The state dict. For a pipeline it is empty until the layer files have been added."""
         saved = self.tree.get("module")
         module = {} if saved is None else fields.expect(saved, dict, self.file, "module")
-        return {fields.expect(name, str, self.file, "a name in module"): value for name, value in module.items()}
+        if set(map(type, module)) - {str}:
+            raise fields.malformed(self.file, "a name in module")
+        return dict(module)
 
     @cached_property
     def tensors(self) -> dict[str, StoredTensor]:
@@ -198,6 +200,8 @@ class ModelFile:
         return unwrapped(name) if unwrapped(name) in self.module or self.tree.get("module") is None else name
 
     def _by_key(self, entries: dict[str, T]) -> dict[str, T]:
+        if entries.keys() <= self.module.keys():
+            return entries
         keyed = {self.key(name): value for name, value in entries.items()}
         if len(keyed) < len(entries):  # dropping one would shift the offsets of all later parameters
             raise unsupported(str(self.file), "two parameters with one name in the state dict")

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import json
+from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cached_property
-from itertools import groupby, pairwise
+from itertools import compress, groupby, pairwise
 
 from ....catalog import WEIGHT, Catalog, DType, Json, Parameter, partition_numel
 from ....errors import ExportRefused
 from ....wording import some
 from ...param_groups import trained_by_group
-from ...torchfile.new_tensors import NewStorage, Run
+from ...torchfile.new_tensors import NewStorage, Runs
 from ..zero.partitions import (
     MOMENTUM,
     BufferPlan,
@@ -23,6 +24,21 @@ from ..zero.partitions import (
     round_robin_order,
 )
 from .target import Target
+
+
+class Share:
+    """What one rank holds of a buffer: elements `starts[i]` to `stops[i]` of `parameters[i]`, at `positions[i]`."""
+
+    def __init__(self) -> None:
+        self.parameters: list[Parameter] = []
+        self.positions, self.starts, self.stops = array("q"), array("q"), array("q")
+
+    def add(self, parameter: Parameter, position: int, start: int, stop: int) -> None:
+        if start < stop:
+            self.parameters.append(parameter)
+            self.positions.append(position)
+            self.starts.append(start)
+            self.stops.append(stop)
 
 
 @dataclass(frozen=True)
@@ -37,9 +53,8 @@ class Buffer:
     full_momentum: bool  # Muon keeps the entire momentum of each parameter that a rank has a part of
     dtype: DType  # the dtype of the forward pass
 
-    def ranges(self, rank: int) -> Iterator[tuple[Parameter, int, int, int]]:
-        """(parameter, position, start, stop): its elements start to stop lie at this position in the partition."""
-        plan = self.plan
+    def share(self, rank: int) -> Share:
+        plan, share = self.plan, Share()
         near = range(len(self.parameters))
         if plan.piece_lengths is None:
             begin, end = rank * plan.length, (rank + 1) * plan.length
@@ -51,31 +66,25 @@ class Buffer:
                 position = max(0, -first)
             else:
                 first, length = rank * plan.piece_lengths[index], plan.piece_lengths[index]
-            start, stop = max(0, first), min(parameter.weight.numel, first + length)
-            if start < stop:
-                yield parameter, position, start, stop
+            share.add(parameter, position, max(0, first), min(parameter.weight.numel, first + length))
+        return share
 
-    def partition(self, state: str, rank: int) -> NewStorage:
-        held = list(self.ranges(rank))
+    def partition(self, state: str, share: Share) -> NewStorage:
         length = self.plan.length
         if state == MOMENTUM and self.full_momentum:
-            touched, held, length = held, [], 0
-            for parameter, *_ in touched:
-                held.append((parameter, length, 0, parameter.weight.numel))
+            touched, share, length = share.parameters, Share(), 0
+            for parameter in touched:
+                share.add(parameter, length, 0, parameter.weight.numel)
                 length += parameter.weight.numel
-        runs = [
-            Run(at, source, start, stop)
-            for parameter, at, start, stop in held
-            if (source := parameter.weight if state == WEIGHT else parameter.states.get(state))
-        ]
-        return NewStorage(self._stored_dtypes[state], length, runs)
+        found = [p.weight if state == WEIGHT else p.states.get(state) for p in share.parameters]
+        columns = (share.positions, share.starts, share.stops)
+        positions, starts, stops = (array("q", compress(column, found)) for column in columns)
+        return NewStorage(self._stored_dtypes[state], length, Runs(positions, [*filter(None, found)], starts, stops))
 
     @cached_property
     def _stored_dtypes(self) -> dict[str, DType]:
-        found: dict[str, set[DType]] = {}
-        for parameter in self.parameters:
-            for state, tensor in parameter.tensors.items():
-                found.setdefault(state, set()).add(tensor.dtype.widened)
+        found = {s: {p.states[s].dtype.widened for p in self.parameters if s in p.states} for s in self.states}
+        found[WEIGHT] = {parameter.weight.dtype.widened for parameter in self.parameters}
         return {state: dtypes.pop() if len(dtypes) == 1 else DType.F32 for state, dtypes in found.items()}
 
 

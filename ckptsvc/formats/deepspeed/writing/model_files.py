@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ....catalog import Catalog, Parameter, partition_numel
-from ...torchfile.new_tensors import NewStorage, NewTensor, Run, Size, copy_of
+from ...torchfile.new_tensors import NewStorage, NewTensor, Runs, Size, copy_of
 from ...torchfile.pickling import ordered_dict
 from ...torchfile.writing import PickledTree
 from .buffers import PlannedGroup
@@ -93,5 +93,5 @@ class ModelFiles:
     def _fragment(self, parameter: Parameter, rank: int) -> NewTensor:
         weight = parameter.weight
         length = partition_numel(weight.numel, self._target.world_size)
-        run = Run(0, weight, rank * length, min(weight.numel, (rank + 1) * length))
-        return NewStorage(weight.dtype, length, [run]).tensor()
+        runs = Runs.one(weight, rank * length, min(weight.numel, (rank + 1) * length))
+        return NewStorage(weight.dtype, length, runs).tensor()

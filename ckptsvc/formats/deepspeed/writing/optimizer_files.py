@@ -12,7 +12,7 @@ from ...torchfile import Name, Opaque
 from ...torchfile.fields import lookup
 from ...torchfile.new_tensors import scalar
 from ...torchfile.pickling import instance, ordered_dict
-from .buffers import Buffer, PlannedGroup
+from .buffers import Buffer, PlannedGroup, Share
 from .passthrough import Passthrough
 from .target import Target
 
@@ -51,16 +51,17 @@ class OptimizerFiles:
 
     def tree(self, rank: int) -> dict[str, Any]:
         target, buffers = self._target, self._buffers
+        shares = [buffer.share(rank) for buffer in buffers]
         states = {
             number: {
                 **self._scalars[number],
-                **{state: buffer.partition(state, rank).tensor() for state in buffer.states},
+                **{state: buffer.partition(state, shares[number]).tensor() for state in buffer.states},
             }
             for number, buffer in enumerate(buffers)
             if buffer.states or buffer.scalars
         }
         inner = {"state": states, "param_groups": self._groups}
-        masters = [buffer.partition(WEIGHT, rank).tensor() for buffer in buffers]
+        masters = [buffer.partition(WEIGHT, share).tensor() for buffer, share in zip(buffers, shares, strict=True)]
         tree: dict[str, Any] = {}
         if not target.uses_bf16_optimizer:
             dynamic = self._scaler.state["dynamic"]
@@ -79,7 +80,7 @@ class OptimizerFiles:
                 "group_paddings": [buffer.plan.length - buffer.plan.needed[rank] for buffer in buffers],
                 **self._gaps,
                 "partition_count": [target.world_size] * len(buffers),
-                "param_slice_mappings": [_slices(buffer, rank) for buffer in buffers],
+                "param_slice_mappings": list(map(_slices, shares)),
                 "ds_version": self._version,
             }
         return {"optimizer_state_dict": tree, "ds_config": self._config, "ds_version": self._version}
@@ -99,14 +100,14 @@ def _scalars(buffer: Buffer, group: PlannedGroup) -> dict[str, Any]:
     return buffer.scalars
 
 
-def _slices(buffer: Buffer, rank: int) -> Opaque:
+def _slices(share: Share) -> Opaque:
     """Only ds_to_universal reads these."""
     return ordered_dict(
         {
             p.name: instance(
                 "deepspeed.utils.tensor_fragment", "fragment_address", {"numel": stop - start, "start": at}
             )
-            for p, at, start, stop in buffer.ranges(rank)
+            for p, at, start, stop in zip(share.parameters, share.positions, share.starts, share.stops, strict=True)
         }
     )
 

@@ -77,8 +77,8 @@ class Passthrough:
             state.source.record_checksums()
         verifier = ChecksumVerifier(self._catalog.checksums if state.source is None else self._torch_files.checksums)
         tensors = TensorReader(self._reader, verifier)
-        for tensor in (storage.runs[0].source for storage in state.copied.values()):
-            tensors.read(tensor, 0, min(1, tensor.numel), tensor.dtype)  # `finish` then reads the rest of it
+        for tensor in (source for storage in state.copied.values() for source in storage.runs.sources):
+            tensors.read(tensor, 0, 1, tensor.dtype)  # `finish` then reads the rest of it
         verifier.finish(self._reader, UnreadBytes.READ)
 
     @property

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from functools import partial
+from itertools import accumulate, repeat
 from typing import TYPE_CHECKING
 
 from ....catalog import (
@@ -43,10 +44,10 @@ class BufferPlan:
     needed: list[int]  # by rank; the rest of a partition is padding, which some releases trim
     piece_lengths: list[int] | None = None  # only in stage 3, which partitions each parameter separately
 
-    def layout(self, index: int, partitions: Partitions) -> Layout:
+    def layouts(self, partitions: Partitions) -> list[Layout]:
         if self.piece_lengths is None:
-            return Concatenated(partitions, self.length, self.positions[index])
-        return EvenSplit(partitions, self.piece_lengths[index], self.positions[index])
+            return [Concatenated(partitions, self.length, position) for position in self.positions]
+        return list(map(partial(EvenSplit, partitions), self.piece_lengths, self.positions))
 
 
 def plan_concatenated(counts: Sequence[int], gaps: Sequence[int], world_size: int) -> BufferPlan:
@@ -124,12 +125,13 @@ def _place_buffer(
         if state == MOMENTUM and _keeps_whole_matrices(ranks[0]) and (whole := _whole(pieces, plan, counts)):
             layouts[state] = whole
         elif partitions := _join(model, pieces, number, state, plan):
-            layouts[state] = [plan.layout(index, partitions) for index in range(len(shapes))]
+            layouts[state] = plan.layouts(partitions)
         else:
             not_elementwise.add(state)
+    by_state = [map(Tensor, shapes.values(), repeat(buffer.pieces[state].dtype), layouts[state]) for state in layouts]
     parameters = []
-    for index, (name, shape) in enumerate(shapes.items()):
-        tensors = {state: Tensor(shape, buffer.pieces[state].dtype, layouts[state][index]) for state in layouts}
+    for name, found in zip(shapes, zip(*by_state, strict=True), strict=True):
+        tensors = dict(zip(layouts, found))  # noqa: B905 (the keyword would double its time)
         parameters.append(Parameter(name, "trainable", tensors.pop(WEIGHT), tensors, buffer.scalars, buffer.group))
     return parameters
 
