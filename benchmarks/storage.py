@@ -141,7 +141,7 @@ def large_root(count: int, scratch: Path, idle_seconds: float = 20) -> list[bool
             seconds = time.perf_counter() - began
         finally:
             batch.send_signal(signal.SIGINT)
-    met.append(measure.judge("seconds until the first export, with 2 between looks", seconds, at_most=2))
+    met.append(measure.judge("seconds until a watch's first export", seconds, at_most=2))
     watch, handled = Watch(Batch(str(root), str(scratch / "out"), ExportOptions())), 0
     while handled < count:
         handled += len(watch.poll())

@@ -27,6 +27,7 @@ from .planned import PlannedFiles
 from .progress import Progress
 from .reading import UnreadBytes
 from .storage import Store, urls
+from .storage.snapshot import listing_once
 from .wording import option
 
 _OTHER_FORMATS = (".bin", ".pt", ".pth", ".npz", ".gguf", ".onnx", ".safetensor")
@@ -120,11 +121,12 @@ def _convert(
     ignored = "assets_from" if options.combines or options.to == "hf" else None  # it may have settings, such as LoRA's
     if to.one_file and (name := next((n for n in options.given if OPTIONS[n].needs_folder and n != ignored), None)):
         raise UsageError(f"{path} is one file, and {option(name)} needs a folder. Name a folder.", option=name)
-    store = Store()
+    store = Store().keeping_headers()
     uses_optimizer = options.optimizer or options.trainable_only or options.adapter or options.combines
     reading = replace(read_options(options), weights_only=not uses_optimizer)
-    opened = [open_source(store, as_path(source), tag, step, reading) for source in sources]
-    return export(store, find_inputs(store, opened, options, find=partial(_assets_for, to)), to, how)
+    seen = listing_once(store, as_path(sources[-1]))
+    opened = [open_source(seen, as_path(source), tag, step, reading) for source in sources]
+    return export(store, find_inputs(seen, opened, options, find=partial(_assets_for, to)), to, how)
 
 
 def _assets_for(

@@ -17,6 +17,7 @@ from .formats import one_model_of_each, open_source, open_step, steps_at, steps_
 from .options import ExportOptions, PathLike, as_path
 from .progress import Progress
 from .storage import Store
+from .storage.snapshot import listing_once
 
 if TYPE_CHECKING:
     from .analysis.diff import Diff
@@ -66,7 +67,7 @@ def verify_run(
     from .analysis.runs import verify_steps
     from .analysis.verify import verify_source
 
-    store = Store()
+    store = Store().keeping_headers()
     path, steps = _list_run(store, run, ExportOptions.for_reading(locals()), every_model=True)
     return verify_steps(store, path, steps, partial(verify_source, store, progress=progress))
 
@@ -157,7 +158,7 @@ def _opened(
     source: PathLike | Checkpoint, options: ExportOptions, tag: str | None = None, step: int | None = None
 ) -> Checkpoint:
     if not isinstance(source, Checkpoint):
-        store = Store()
+        store = listing_once(Store().keeping_headers(), as_path(source))
         return Checkpoint(store, open_source(store, as_path(source), tag, step, read_options(options)))
     given = [name for name, value in {"tag": tag, "step": step, **options.given}.items() if value is not None]
     if given:

@@ -91,7 +91,9 @@ def compare(
     most: TensorDiff | None = None
     has_weights = False
     tied: dict[tuple[str, str], Distance] = {}
-    for job, found in scan.run(lambda: (_Job(pair, tolerance) for pair in pairing.pairs()), _BLOCK_ELEMENTS):
+    for job, found in scan.run_in_rank_order(
+        lambda: (_Job(pair, tolerance) for pair in pairing.pairs()), _BLOCK_ELEMENTS
+    ):
         found = tied.setdefault(job.pair.tie, found) if job.pair.tie else found
         row = _row(job, found, exported)
         differing += not row.equal

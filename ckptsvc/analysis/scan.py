@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import numpy as np
@@ -23,7 +23,8 @@ from ..reading import ChecksumVerifier, TensorReader, UnreadBytes
 from ..reading.casts import cast as cast_elements
 from ..reading.checksums import describe_mismatch
 from ..reading.source_order import REMOTE_THREADS, SourceBlock, SourceOrder
-from ..storage import File, Store, mounts
+from ..storage import File, Store, mounts, urls
+from .rank_order import RankOrder
 
 Array = NDArray[Any]
 Part = TypeVar("Part")
@@ -35,6 +36,8 @@ BLOCK_ELEMENTS = 1 << 19
 _BATCH_BYTES = 8 << 20  # a thread holds a whole batch in memory if its tensors have small partitions
 _BATCH_BLOCKS = 256
 _MOST_JOBS_AT_ONCE = 1 << 14
+_MOST_JOBS_IN_RANK_ORDER = 1 << 12  # their parts have histograms
+_RANK_ORDER_THREADS = 4  # each holds a batch, whose requests are sent together
 _MAX_THREADS = 6  # each holds up to 20 MB of buffers
 
 
@@ -116,6 +119,9 @@ class _JobRange(NamedTuple):
     is_last: bool
 
 
+_Parts = list[tuple[_JobRange, Any]]
+
+
 class Scan:
     """`progress` is called from the thread that iterates. If it raises, the scan stops."""
 
@@ -123,6 +129,7 @@ class Scan:
         self._store = store
         self._progress = progress
         self._is_remote = any(mounts.is_remote(file.path) for file in checksums)
+        self._is_in_bucket = any(urls.is_url(file.path) for file in checksums)
         self.verifier = _CollectingVerifier(checksums)
 
     def run(
@@ -143,31 +150,67 @@ class Scan:
 
     def run_in_source_order(self, plan: Callable[[], Iterable[AnyJob]]) -> Iterator[tuple[AnyJob, Any]]:
         """As `run`, with larger reads, for jobs whose result is the same for any blocks merged in any order."""
+
+        def measured(jobs: Iterator[AnyJob]) -> Iterator[_Parts]:
+            order: SourceOrder[Job[Any]] = SourceOrder(self._is_remote)
+            others = []
+            for job in jobs:
+                if len(tensors := job.tensors) != 1 or not order.add(job, tensors[0], 0, tensors[0].numel):
+                    others.append(job)
+                if order.is_full:
+                    break
+            tasks: Iterable[SourceBlock[Job[Any]] | list[_JobRange]]
+            tasks = chain(order.blocks(), _batches(others, BLOCK_ELEMENTS))
+            return self._in_threads(_measure, tasks)
+
+        return self._run_in_groups(plan, measured, _MOST_JOBS_AT_ONCE)
+
+    def run_in_rank_order(
+        self, plan: Callable[[], Iterable[AnyJob]], block_elements: int = BLOCK_ELEMENTS
+    ) -> Iterator[tuple[AnyJob, Any]]:
+        """As `run`, with larger requests to a bucket, for jobs whose blocks may begin at any element."""
+
+        def measured(jobs: Iterator[AnyJob]) -> Iterator[_Parts]:
+            order: RankOrder[Job[Any]] = RankOrder()
+            others = [job for job in jobs if not order.add(job, job.tensors)]
+            batches = (
+                [block for elements in batch for block in _blocks(*elements, block_elements)]
+                for batch in order.batches()
+            )
+            yield from self._in_threads(_measure_batch, batches, _RANK_ORDER_THREADS)
+            yield from self._in_threads(_measure_batch, _batches(others, block_elements))
+
+        if not self._is_in_bucket:
+            return self.run(plan, block_elements)
+        return self._run_in_groups(plan, measured, _MOST_JOBS_IN_RANK_ORDER)
+
+    def _run_in_groups(
+        self, plan: Callable[[], Iterable[AnyJob]], measured: Callable[[Iterator[AnyJob]], Iterator[_Parts]], most: int
+    ) -> Iterator[tuple[AnyJob, Any]]:
+        """`measured` takes up to `most` jobs, and gives all their parts in the order in which they are merged."""
         total = sum(t.numel * t.dtype.size for job in plan() for t in job.tensors) if self._progress else 0
         done = 0
         pending = iter(plan())
+        taken: list[AnyJob] = []
+
+        def take() -> Iterator[AnyJob]:
+            for job in islice(pending, most):
+                taken.append(job)
+                yield job
+
         while True:
-            order: SourceOrder[Job[Any]] = SourceOrder(self._is_remote)
-            jobs, others = [], []
-            for job in pending:
-                jobs.append(job)
-                if len(tensors := job.tensors) != 1 or not order.add(job, tensors[0], 0, tensors[0].numel):
-                    others.append(job)
-                if order.is_full or len(jobs) == _MOST_JOBS_AT_ONCE:
-                    break
-            if not jobs:
-                return
             merged: dict[int, Any] = {}
-            tasks: Iterable[SourceBlock[Job[Any]] | list[_JobRange]]
-            tasks = chain(order.blocks(), _batches(others, BLOCK_ELEMENTS))
-            for parts in self._in_threads(_measure, tasks):
+            for parts in measured(take()):
                 for job_range, part in parts:
                     key = id(job_range.job)
                     merged[key] = job_range.job.merge(merged[key], part) if key in merged else part
                     done += job_range.size
                 if self._progress is not None:
                     self._progress(done, total)
-            yield from ((job, merged[id(job)]) for job in jobs)
+            if not taken:
+                return
+            yield from ((job, merged[id(job)]) for job in taken)
+            taken.clear()
 
     def finish_all(self) -> list[Mismatch]:
         """Also reads and checks the extents that no job has touched."""
@@ -179,9 +222,11 @@ class Scan:
             self.verifier.finish(reader, unread)
         return sorted(self.verifier.mismatches, key=lambda found: (found.file.rank or 0, found.file.path, found.extent))
 
-    def _in_threads(self, measure: Callable[[Task, Block], Result], tasks: Iterable[Task]) -> Iterator[Result]:
+    def _in_threads(
+        self, measure: Callable[[Task, Block], Result], tasks: Iterable[Task], remote_threads: int = REMOTE_THREADS
+    ) -> Iterator[Result]:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        thread_count = REMOTE_THREADS if self._is_remote else min(cores, _MAX_THREADS)
+        thread_count = remote_threads if self._is_remote else min(cores, _MAX_THREADS)
         own = threading.local()
 
         def run(task: Task) -> Result:
@@ -203,7 +248,7 @@ class Scan:
                 pool.shutdown(cancel_futures=True)
 
 
-def _measure(task: SourceBlock[Job[Any]] | list[_JobRange], block: Block) -> list[tuple[_JobRange, Any]]:
+def _measure(task: SourceBlock[Job[Any]] | list[_JobRange], block: Block) -> _Parts:
     if isinstance(task, list):
         return _measure_batch(task, block)
     parts = []
@@ -217,7 +262,7 @@ def _measure(task: SourceBlock[Job[Any]] | list[_JobRange], block: Block) -> lis
     return parts
 
 
-def _measure_batch(batch: list[_JobRange], block: Block) -> list[tuple[_JobRange, Any]]:
+def _measure_batch(batch: list[_JobRange], block: Block) -> _Parts:
     block.tensors.expect((tensor, start, stop) for job, start, stop, _, _ in batch for tensor in job.tensors)
     parts = []
     for job_range in batch:
@@ -227,18 +272,25 @@ def _measure_batch(batch: list[_JobRange], block: Block) -> list[tuple[_JobRange
 
 
 def _batches(jobs: Iterable[Job[Any]], block_elements: int) -> Iterator[list[_JobRange]]:
-    """Blocks, grouped into tasks for the threads. An empty tensor has one empty block."""
+    """Blocks, grouped into tasks for the threads."""
     batch: list[_JobRange] = []
     size = 0
     for job in jobs:
-        tensors = job.tensors
-        numel, width = tensors[0].numel if tensors else 0, sum(tensor.dtype.size for tensor in tensors)
-        for start in range(0, max(numel, 1), block_elements):
-            stop = min(numel, start + block_elements)
-            batch.append(_JobRange(job, start, stop, (stop - start) * width, stop == numel))
-            size += batch[-1].size
+        for block in _blocks(job, 0, None, block_elements):
+            batch.append(block)
+            size += block.size
             if size >= _BATCH_BYTES or len(batch) == _BATCH_BLOCKS:
                 yield batch
                 batch, size = [], 0
     if batch:
         yield batch
+
+
+def _blocks(job: Job[Any], start: int, stop: int | None, block_elements: int) -> Iterator[_JobRange]:
+    """An empty tensor has one empty block."""
+    tensors = job.tensors
+    numel, width = tensors[0].numel if tensors else 0, sum(tensor.dtype.size for tensor in tensors)
+    stop = numel if stop is None else stop
+    for first in range(start, max(stop, 1), block_elements):
+        last = min(stop, first + block_elements)
+        yield _JobRange(job, first, last, (last - first) * width, last == numel)

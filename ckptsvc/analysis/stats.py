@@ -74,7 +74,9 @@ def measure(store: Store, source: Source, selection: Selection, progress: Progre
     selection.check(catalog)
     chosen = selection.parameters(catalog).items()
     scan, outliers, packed = Scan(store, catalog.checksums, progress), OutlierScores(), _PackedRows()
-    for job, part in scan.run(lambda: chain.from_iterable(_jobs(catalog, *named, selection) for named in chosen)):
+    for job, part in scan.run_in_rank_order(
+        lambda: chain.from_iterable(_jobs(catalog, *named, selection) for named in chosen)
+    ):
         for row, tensor in zip(job.rows(part), job.tensors, strict=True):
             outliers.add(row.name, row.state, tensor, row.peak)
             packed.append(row, tensor)

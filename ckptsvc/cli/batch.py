@@ -95,14 +95,18 @@ class _BatchCommand:
 
     def watch_forever(self) -> None:
         print(f"Watching {inert(self._batch.root)}", file=sys.stderr)
+        pause = self._args.interval / 10  # the steps that are already there should not wait long for their second look
         while True:
             try:
-                self.convert(self._watch.poll())
+                steps, workers = self._watch.poll(), self._args.workers
+                self.convert(steps[:workers])  # these need not wait until all others have been checked
+                self.convert(steps[workers:])
             except CkptsvcError as error:
                 if error.code != "bucket_error":  # an outage should not end a watch of several days
                     raise
                 terminal.warn([str(error)])
-            time.sleep(self._args.interval)
+            time.sleep(pause)
+            pause = self._args.interval
 
     def convert(self, steps: Iterable[Step]) -> None:
         due = []

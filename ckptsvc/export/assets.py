@@ -82,7 +82,7 @@ class Assets:
 def find_assets(store: Store, folders: Sequence[str], options: ExportOptions, base_dirs: Sequence[str] = ()) -> Assets:
     """`folders` are those beside the checkpoint, nearest first. `assets_from` comes before them, and the base after."""
     # One listing of the step's folder, and one of the run's, tell which of their subfolders exist.
-    search = _Search(Snapshot(store))
+    search = _Search(Snapshot.of(store))
     given = None if options.assets_from is None else store.absolute(options.assets_from, with_weights=False)
     if given is not None:
         search.add_folder(given, has_this_step=given in folders[:1])

@@ -9,6 +9,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from itertools import chain, islice
 
+from ..catalog import EvenSplit
 from ..planned import CrcRecords, Placement, PlannedFile
 from ..progress import Progress
 from ..reading import BLOCK_BYTES, ChecksumVerifier, TensorReader
@@ -19,7 +20,8 @@ from ..storage.transaction import Transaction
 
 _MAX_THREADS = 8
 _BUCKET_BLOCK_BYTES = 8 << 20
-_BUCKET_THREADS = 4  # they wait for the network, so the number of cores does not matter
+_UPLOAD_THREADS = 4
+_WINDOW_BYTES_PER_RANK, _LARGEST_WINDOW = 2 << 20, 128 << 20  # an upload holds two windows in memory
 _MANY_PARTITIONS = 64
 _MANY_PARTITIONS_BLOCK_BYTES = 8 << 20
 
@@ -93,21 +95,11 @@ class ThreadExecutor:
             with lock:
                 return None if failures else next(pending, None)
 
-        def put(offset: int, block: memoryview) -> int:
+        def put(offset: int, block: memoryview) -> None:
             for index, crc in file.partial_crcs(offset, block):
                 with lock:
                     crcs[index] ^= crc
             output.write(offset, block)
-            return len(block)
-
-        def scatter(block: SourceBlock[Placement], tensors: TensorReader) -> None:
-            size, overflows = 0, Counter[str]()
-            for place, position, stored in tensors.read_block(block):
-                for offset, data, overflowed in place.blocks(position, stored):
-                    size += put(offset, data)
-                    if overflowed:
-                        overflows[place.output.entry.name] += overflowed
-            self._state.advance(size, overflows)
 
         def work() -> None:
             buffer = memoryview(b"")
@@ -116,12 +108,13 @@ class ThreadExecutor:
                     tensors = self._tensor_reader(file, reader)
                     while (task := take()) is not None:
                         if not isinstance(task, range):
-                            scatter(task, tensors)
+                            self._state.advance(*_scatter(task, tensors, put))
                             continue
                         if len(buffer) < len(task):
                             buffer = memoryview(bytearray(len(task)))
                         overflows = file.fill(task.start, buffer[: len(task)], tensors)
-                        self._state.advance(put(task.start, buffer[: len(task)]), overflows)
+                        put(task.start, buffer[: len(task)])
+                        self._state.advance(len(task), overflows)
             except BaseException as failure:
                 failures.append(failure)
 
@@ -170,21 +163,40 @@ class ThreadExecutor:
         return crcs
 
     def _blocks_in_order(self, file: PlannedFile, verify: bool) -> Generator[tuple[int, bytearray, Counter[str]]]:
+        """Each window of the file is put together in memory, in the source's order, while earlier ones are sent."""
         from concurrent.futures import Future, ThreadPoolExecutor
 
-        def make(offset: int) -> tuple[int, bytearray, Counter[str]]:
-            block = bytearray(min(_BUCKET_BLOCK_BYTES, file.size - offset))
-            with self._store.reader(_BUCKET_THREADS) as reader:
-                tensors = self._tensor_reader(file, reader) if verify else TensorReader(reader)
-                return offset, block, file.fill(offset, memoryview(block), tensors)
+        def read(task: SourceBlock[Placement] | range, start: int, window: memoryview) -> Counter[str]:
+            def put(offset: int, block: memoryview) -> None:
+                window[offset - start : offset - start + len(block)] = block
 
-        offsets = deque(range(0, file.size, _BUCKET_BLOCK_BYTES))
-        ahead: deque[Future[tuple[int, bytearray, Counter[str]]]] = deque()
-        with ThreadPoolExecutor(_BUCKET_THREADS) as pool:
-            while offsets or ahead:
-                while offsets and len(ahead) < _BUCKET_THREADS:
-                    ahead.append(pool.submit(make, offsets.popleft()))
-                yield ahead.popleft().result()
+            with self._store.reader(REMOTE_THREADS) as reader:
+                tensors = self._tensor_reader(file, reader) if verify else TensorReader(reader)
+                if isinstance(task, range):
+                    return file.fill(task.start, window[task.start - start : task.stop - start], tensors)
+                return _scatter(task, tensors, put)[1]
+
+        size = _window_bytes(file)
+        starts = deque(range(0, file.size, size))
+        ahead: deque[tuple[int, bytearray, list[Future[Counter[str]]]]] = deque()
+        pool = ThreadPoolExecutor(REMOTE_THREADS if file.from_bucket else _UPLOAD_THREADS)
+        try:
+            while starts or ahead:
+                while starts and len(ahead) < max(2, _UPLOAD_THREADS * _BUCKET_BLOCK_BYTES // size):
+                    start = starts.popleft()
+                    window = bytearray(min(size, file.size - start))
+                    tasks = file.in_source_order(range(start, start + len(window)), _BUCKET_BLOCK_BYTES)
+                    ahead.append((start, window, [pool.submit(read, t, start, memoryview(window)) for t in tasks]))
+                start, window, reads = ahead.popleft()
+                overflows = Counter[str]()
+                for future in reads:
+                    overflows += future.result()
+                    self._state.advance(0)
+                for at in range(0, len(window), _BUCKET_BLOCK_BYTES):
+                    yield start + at, window[at : at + _BUCKET_BLOCK_BYTES], overflows if at == 0 else Counter()
+                del window  # before the next one is allocated
+        finally:
+            pool.shutdown(cancel_futures=True)
 
     def _tensor_reader(self, file: PlannedFile, reader: Reader) -> TensorReader:
         return TensorReader(reader, None if file.is_copy else self._state.verifier)  # a copied file has no checksums
@@ -196,6 +208,27 @@ class ThreadExecutor:
             return BLOCK_BYTES, self._max_threads
         # Joining small partitions holds the GIL, so more threads do not help.
         return _MANY_PARTITIONS_BLOCK_BYTES, min(self._max_threads, 2)
+
+
+def _scatter(
+    block: SourceBlock[Placement], tensors: TensorReader, put: Callable[[int, memoryview], None]
+) -> tuple[int, Counter[str]]:
+    """Returns the number of bytes that were put, and how many values of each tensor overflowed in a cast."""
+    size, overflows = 0, Counter[str]()
+    for place, position, stored in tensors.read_block(block):
+        for offset, data, overflowed in place.blocks(position, stored):
+            put(offset, data)
+            size += len(data)
+            if overflowed:
+                overflows[place.output.entry.name] += overflowed
+    return size, overflows
+
+
+def _window_bytes(file: PlannedFile) -> int:
+    """A window takes a request for each stage 3 rank, so it grows with their number."""
+    layouts = (output.source.layout for output in file.outputs if file.from_bucket)
+    ranks = max((len(layout.partitions.files) for layout in layouts if type(layout) is EvenSplit), default=1)
+    return max(1, min(ranks * _WINDOW_BYTES_PER_RANK, _LARGEST_WINDOW) // _BUCKET_BLOCK_BYTES) * _BUCKET_BLOCK_BYTES
 
 
 def write_records(records: CrcRecords | None, crcs: Mapping[int, int], output: OutputFile) -> None:

@@ -123,14 +123,15 @@ class SourceOrder(Generic[Key]):
             yield _FragmentBlock(self._keys, reads)
 
     def _bands(self) -> Iterator[list[tuple[Partitions, list[_Slice]]]]:
-        """Windows to read together. A rank's buffers follow each other, so one request may cover several."""
+        """Windows to read together. A rank's buffers follow each other, so one read may cover several."""
         band: list[tuple[Partitions, list[_Slice]]] = []
         start = end = 0
         for partitions in sorted(self._slices, key=lambda found: (found.files[0].path, found.offsets[0])):
             for window in _windows(self._slices[partitions], self._read_bytes):
                 left, width = partitions.offsets[0] + window[0].left, _width(window)
-                follows = band and self._is_remote and band[-1][0].files[0] == partitions.files[0]
-                if not (follows and 0 < left - end <= _LARGEST_GAP and left + width - start <= 2 * self._read_bytes):
+                is_open = band and len(band[-1][1]) < _MOST_TENSORS_IN_A_READ
+                follows = is_open and band[-1][0].files[0] == partitions.files[0] and 0 <= left - end <= _LARGEST_GAP
+                if not (follows and left + width - start <= 2 * self._read_bytes):
                     if band:
                         yield band
                     band, start = [], left

@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
-from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from itertools import dropwhile
-from typing import NamedTuple, TypeVar
+from itertools import dropwhile, groupby, pairwise
+from typing import TypeVar
 
 from . import urls
 from .disk import DiskReader
+from .fetched import Fetched, Span
 from .files import File
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 _PAGE = 8 << 10  # headers and single values are read by the page, which often holds the next one too
-_PAGES_KEPT = 256
 _LARGEST_WHOLE_FILE = 256 << 10  # a request for all of it takes no longer than one for a page
-_WHOLE_FILE_BYTES_KEPT = 16 << 20
 _LARGEST_GAP = 4 << 10
-_LARGEST_REQUEST = 2 << 20
+_REQUEST_BYTES = 2 << 20  # a request has up to twice as many
 _LARGEST_SMALL_REQUEST = 128 << 10
 _MOST_PREFETCHED = 32 << 20
 _MOST_GUESSED = 16 << 20
@@ -59,39 +57,31 @@ def _fetch(file: File, start: int, stop: int) -> memoryview:
     return data
 
 
-class Span(NamedTuple):
-    file: File
-    start: int
-    stop: int
-
-    @property
-    def size(self) -> int:
-        return self.stop - self.start
-
-
 class BucketReader:
-    def __init__(self) -> None:
-        self._prefetched = _Fetched([])
-        self._guessed = _Fetched([])
+    """`headers` gets what is fetched without having been asked for exactly: pages, guesses and small files."""
+
+    def __init__(self, headers: Fetched | None = None) -> None:
+        self._prefetched = Fetched()
+        self._headers = headers or Fetched()
         self._guesser = _Guesser()
-        self._pages: dict[tuple[File, int], memoryview] = {}
-        self._small_files = _SmallFiles()
+        self._small_files: dict[File, None] = {}  # expected in this order, and not yet fetched
 
     def expect(self, files: Sequence[File]) -> None:
         """A hint that these are opened next, in this order."""
-        self._small_files.expect([file for file in files if 0 < file.size <= _LARGEST_WHOLE_FILE])
+        small = (file for file in files if 0 < file.size <= _LARGEST_WHOLE_FILE)
+        self._small_files = dict.fromkeys(file for file in small if self._headers.get(_whole(file)) is None)
         self._guesser.expect([file for file in files if file.size > _LARGEST_WHOLE_FILE])
 
     def prefetch(self, ranges: Sequence[tuple[File, int, int]]) -> None:
         """Replaces what was prefetched before, unless that has it all."""
         wanted, room = [], _MOST_PREFETCHED
         for file, offset, size in ranges:
-            if 0 < size <= room:
-                wanted.append(Span(file, offset, offset + size))
+            if 0 < size <= room and self._headers.get(span := Span(file, offset, offset + size)) is None:
+                wanted.append(span)
                 room -= size + _LARGEST_GAP
         if any(self._prefetched.get(span) is None for span in wanted):
-            self._prefetched = _Fetched([])  # first, so that the two are never held together
-            self._prefetched = _Fetched(wanted)
+            self._prefetched = Fetched(_MOST_PREFETCHED)  # first, so that the two are never held together
+            self._prefetched.add(_fetch_together(wanted))
 
     def read_into(self, file: File, offset: int, buffer: memoryview) -> None:
         if not buffer:
@@ -100,7 +90,7 @@ class BucketReader:
         if (held := self._prefetched.get(span)) is not None:
             buffer[:] = held
         elif file.size <= _LARGEST_WHOLE_FILE:
-            buffer[:] = self._small_files.get(file)[span.start : span.stop]
+            buffer[:] = self._small_file(file)[span.start : span.stop]
         elif (held := self._guess(span)) is not None:
             buffer[:] = held
         elif span.size > _PAGE:
@@ -110,46 +100,37 @@ class BucketReader:
             buffer[:] = pages[offset % _PAGE :][: span.size]
 
     def _guess(self, span: Span) -> memoryview | None:
-        if self._guesser.note(span) and self._guessed.get(span) is None and (likely := self._guesser.likely(span)):
-            self._guessed = _Fetched([])
-            self._guessed = _Fetched(likely)
-        return self._guessed.get(span)
+        if self._guesser.note(span) and self._headers.get(span) is None:
+            self._headers.add(_fetch_together(self._guesser.likely(span)))
+        return self._headers.get(span)
 
     def _page(self, file: File, number: int) -> memoryview:
-        if (file, number) not in self._pages:
-            if len(self._pages) >= _PAGES_KEPT:
-                del self._pages[next(iter(self._pages))]
-            start = number * _PAGE
-            self._pages[file, number] = _fetch(file, start, min(start + _PAGE, file.size))
-        return self._pages[file, number]
+        span = Span(file, number * _PAGE, min((number + 1) * _PAGE, file.size))
+        if (page := self._headers.get(span)) is None:
+            page = _fetch(*span)
+            self._headers.add([(span, page)])
+        return page
+
+    def _small_file(self, file: File) -> memoryview:
+        """It is fetched whole, together with those that are expected after it."""
+        if (held := self._headers.get(_whole(file))) is not None:
+            return held
+        wanted: list[File] = []
+        room = _MOST_GUESSED
+        for other in dropwhile(file.__ne__, self._small_files):
+            if (room := room - other.size) < 0 or len(wanted) == _MOST_FILES_GUESSED:
+                break
+            wanted.append(other)
+        for other in wanted:
+            del self._small_files[other]
+        spans = list(map(_whole, wanted or [file]))
+        fetched = fetch_each(spans)  # a span that starts at 0 is also (file, offset, size)
+        self._headers.add(zip(spans, fetched, strict=True))
+        return fetched[0]
 
 
-class _SmallFiles:
-    """Each is fetched whole, together with those that are expected after it."""
-
-    def __init__(self) -> None:
-        self._held: dict[File, memoryview] = {}
-        self._expected: dict[File, None] = {}  # in order, and only until it has been fetched
-
-    def expect(self, files: Sequence[File]) -> None:
-        self._expected = dict.fromkeys(file for file in files if file not in self._held)
-
-    def get(self, file: File) -> memoryview:
-        if file not in self._held:
-            wanted: list[File] = []
-            room = _WHOLE_FILE_BYTES_KEPT // 2
-            for other in dropwhile(file.__ne__, self._expected):
-                if (room := room - other.size) < 0 or len(wanted) == _MOST_FILES_GUESSED:
-                    break
-                wanted.append(other)
-            for other in wanted:
-                del self._expected[other]
-            wanted = wanted or [file]
-            self._held.update(zip(wanted, fetch_each([(other, 0, other.size) for other in wanted]), strict=True))
-            size = sum(other.size for other in self._held)
-            while size > _WHOLE_FILE_BYTES_KEPT or len(self._held) > _PAGES_KEPT:
-                size -= len(self._held.pop(next(iter(self._held))))
-        return self._held[file]
+def _whole(file: File) -> Span:
+    return Span(file, 0, file.size)
 
 
 class _Guesser:
@@ -213,23 +194,10 @@ def _pages_of(span: Span) -> range:
     return range(span.start // _PAGE, (span.stop - 1) // _PAGE + 1)
 
 
-class _Fetched:
-    """The bytes of some spans, which are fetched together."""
-
-    def __init__(self, spans: Iterable[Span]) -> None:
-        targets = [(span, memoryview(bytearray(span.size))) for span in _coalesce(spans)]
-        _fetch_all(targets)
-        self._buffers: dict[File, list[tuple[int, memoryview]]] = {}
-        for span, buffer in targets:
-            self._buffers.setdefault(span.file, []).append((span.start, buffer))
-
-    def get(self, span: Span) -> memoryview | None:
-        buffers = self._buffers.get(span.file, [])
-        if at := bisect_right(buffers, span.start, key=lambda held: held[0]):
-            start, buffer = buffers[at - 1]
-            if span.stop <= start + len(buffer):
-                return buffer[span.start - start : span.stop - start]
-        return None
+def _fetch_together(spans: Iterable[Span]) -> list[tuple[Span, memoryview]]:
+    targets = [(span, memoryview(bytearray(span.size))) for span in _coalesce(spans)]
+    _fetch_all(targets)
+    return targets
 
 
 def _coalesce(spans: Iterable[Span]) -> list[Span]:
@@ -244,14 +212,23 @@ def _coalesce(spans: Iterable[Span]) -> list[Span]:
 
 
 def _fetch_all(targets: Sequence[tuple[Span, memoryview]]) -> None:
-    def parts() -> Iterator[tuple[File, int, memoryview]]:
-        for span, buffer in targets:
-            for at in range(0, span.size, _LARGEST_REQUEST):
-                yield span.file, span.start + at, buffer[at : at + _LARGEST_REQUEST]
+    def fetch(parts: list[tuple[Span, memoryview]]) -> None:
+        with closing(DiskReader(1)) as mounted:
+            for span, buffer in parts:
+                if urls.is_url(span.file.path):
+                    buffer[:] = _fetch(*span)
+                else:
+                    mounted.read_into(span.file, span.start, buffer)
 
-    def fetch(part: tuple[File, int, memoryview]) -> None:
-        file, offset, buffer = part
-        buffer[:] = _fetch(file, offset, offset + len(buffer))
+    def tasks() -> Iterator[list[tuple[Span, memoryview]]]:
+        for file, own in groupby(targets, lambda target: target[0].file):
+            if not urls.is_url(file.path):  # on a mount, each opening costs a request of its own
+                yield list(own)
+                continue
+            for span, buffer in own:
+                count = max(1, span.size // _REQUEST_BYTES)
+                for start, stop in pairwise(span.size * part // count for part in range(count + 1)):
+                    yield [(Span(file, span.start + start, span.start + stop), buffer[start:stop])]
 
     small = all(span.size <= _LARGEST_SMALL_REQUEST for span, _ in targets)
-    list((_small_requests if small else _large_requests).map(fetch, parts()))
+    list((_small_requests if small else _large_requests).map(fetch, tasks()))

@@ -20,6 +20,11 @@ class _BucketFolder(NamedTuple):
     folders: set[str]
 
 
+def listing_once(store: Store, path: str) -> Store:
+    """For one operation on `path`. In a bucket, all its searches then use one listing."""
+    return Snapshot(store, path) if urls.is_url(path) else store
+
+
 class Snapshot(Store):
     """A store that remembers each folder as it first saw it. It serves one search, and is then dropped.
 
@@ -28,12 +33,17 @@ class Snapshot(Store):
 
     def __init__(self, store: Store, root: str = "") -> None:
         super().__init__()
-        self.roots, self._store = store.roots, store
+        self.roots, self._store, self._headers = store.roots, store, store._headers
         self._root = urls.absolute(root) if urls.is_url(root) else root
         self._listings: dict[str, Listing] = {}
         self._listing_agreed: set[bool] = set()  # with the lookups of single files
         self._resolved: dict[str, str] = {}
         self._bucket_folders: dict[str, _BucketFolder] = {}
+
+    @classmethod
+    def of(cls, store: Store, root: str = "") -> Snapshot:
+        """The store itself, if it is already a snapshot that has listed the root."""
+        return store if isinstance(store, Snapshot) and (not root or store._is_listed(root)) else cls(store, root)
 
     @property
     def listed_folders(self) -> list[str]:

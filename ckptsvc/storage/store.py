@@ -12,6 +12,7 @@ from .. import limits
 from ..errors import AccessDenied, DamagedCheckpoint
 from . import hub, mounts, urls
 from .disk import Disk, DiskReader
+from .fetched import Fetched
 from .files import Decompressed, File, Listing, damaged
 
 if TYPE_CHECKING:
@@ -28,11 +29,18 @@ class Store:
     def __init__(self, roots: Iterable[str] | None = None) -> None:
         self.roots = None if roots is None else tuple(os.path.join(urls.resolved(root), "") for root in roots)
         self._on_another_machine = False
+        self._headers: Fetched | None = None
+
+    def keeping_headers(self) -> Store:
+        """For one operation: its readers share the headers that a bucket has sent, so none is fetched twice."""
+        other = copy.copy(self)
+        other._headers = Fetched()
+        return other
 
     def for_another_machine(self) -> Store:
         """Reads the files that this one listed, where a mount may number their inodes differently."""
         other = copy.copy(self)
-        other._on_another_machine = True
+        other._on_another_machine, other._headers = True, None
         return other
 
     def allows(self, path: str) -> bool:
@@ -103,7 +111,8 @@ class Store:
         """`sharing_with` readers that run at once stay together within a quarter of the open-file limit."""
         allowed, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         allowed = 4096 if allowed == resource.RLIM_INFINITY else min(allowed, 4096)
-        return Reader(max(1, allowed // 4 // sharing_with), self._confine if self._on_another_machine else None)
+        confine = self._confine if self._on_another_machine else None
+        return Reader(max(1, allowed // 4 // sharing_with), confine, self._headers)
 
     def _may_ask(self, path: str) -> bool:
         """No request goes to a bucket outside the roots."""
@@ -133,8 +142,11 @@ def _require_inside(file: File, offset: int, size: int) -> None:
 class Reader:
     """Positioned reads. For one thread at a time."""
 
-    def __init__(self, most_open: int, confine: Callable[[str], None] | None = None) -> None:
+    def __init__(
+        self, most_open: int, confine: Callable[[str], None] | None = None, headers: Fetched | None = None
+    ) -> None:
         self._disk = DiskReader(most_open, confine)
+        self._headers = headers
         self._buckets: BucketReader | None = None
         self._expected: set[File] = set()  # those on a mounted bucket have their headers fetched together too
         self._buffer = memoryview(b"")
@@ -220,5 +232,5 @@ class Reader:
         if self._buckets is None:
             from .bucket_reader import BucketReader
 
-            self._buckets = BucketReader()
+            self._buckets = BucketReader(self._headers)
         return self._buckets

@@ -107,7 +107,7 @@ class _Run:
         path = store.absolute(path)
         if os.path.basename(path) in (LATEST, LATEST_ITERATION) and not store.is_folder(path):
             path = os.path.dirname(path)
-        seen = Snapshot(store, path)
+        seen = Snapshot.of(store, path)
         self._store, self._path, self._options = seen if urls.is_url(path) else store, path, options
         is_folder = seen.is_folder(path)
         self._listing = seen.listing(path) if is_folder else Listing(path, (), ())

@@ -3,12 +3,14 @@
 import os
 import random
 import zlib
+from dataclasses import asdict
 
 import numpy as np
 import pytest
 import torch
 
 import ckptsvc
+from ckptsvc.analysis import rank_order, scan
 from ckptsvc.catalog import Checksums, Concatenated, DType, EvenSplit, Extent, Partitions, SingleFile, Tensor, views
 from ckptsvc.catalog.tiles import Tile, tiled
 from ckptsvc.export.threads import ThreadExecutor, WriteState
@@ -112,7 +114,9 @@ def test_a_disk_is_read_once_in_large_reads(command, run, out, monkeypatch):
     monkeypatch.setattr(os, "preadv", lambda *arguments: sizes.append(preadv(*arguments)) or sizes[-1])
     report = ckptsvc.convert(run[0], out, optimizer=True) if command == "convert" else ckptsvc.verify(run[0])
     partitions = 4 * sum(-(-rows * columns // RANKS) for rows, columns in SHAPES.values())
-    assert (sizes.count(partitions), report.unchecked_bytes) == (3 * (RANKS - 1), 0)  # the last rank has padding
+    large = [size for size in sizes if size >= partitions]
+    assert (len(large) <= 3 * RANKS, report.unchecked_bytes) == (True, 0)
+    assert sum(large) >= 3 * (RANKS - 1) * partitions  # the last rank has padding
     assert sum(sizes) < 1.1 * 3 * RANKS * partitions
     if command == "convert":
         assert_export_is(out, run[1])
@@ -122,20 +126,59 @@ def located(report):
     return [(f.code, f.parameter, f.count, f.first_index, f.rank) for f in report.findings]
 
 
-def test_a_bucket_takes_a_few_requests_for_each_file(run, tmp_path, monkeypatch):
-    ckptsvc.convert(run[0], tmp_path / "expected", optimizer=True)
+@pytest.fixture(scope="module")
+def server(run):
     with s3_server() as s3:
-        for name, value in s3.env.items():
-            monkeypatch.setenv(name, value)
-        url = s3.upload(run[0], s3.new_bucket())
-        s3.requests.clear()
-        ckptsvc.convert(url, tmp_path / "out", optimizer=True)
-        assert tree(tmp_path / "out") == tree(tmp_path / "expected")
-        assert len(s3.requests) < 10 * RANKS  # for 240 partitions on each rank
-        s3.requests.clear()
-        remote, local = (ckptsvc.verify(source) for source in (url, run[0]))
-        assert (located(remote), remote.checked_bytes) == (located(local), local.checked_bytes)
-        assert len(s3.requests) < 15 * RANKS
+        yield s3, s3.upload(run[0], s3.new_bucket())
+
+
+@pytest.fixture
+def in_bucket(server, monkeypatch):
+    for name, value in server[0].env.items():
+        monkeypatch.setenv(name, value)
+    server[0].requests.clear()
+    return server
+
+
+@pytest.mark.parametrize("is_upload", [False, True])
+def test_a_conversion_takes_a_few_requests_for_each_file(is_upload, run, in_bucket, tmp_path):
+    s3, url = in_bucket
+    ckptsvc.convert(run[0], tmp_path / "expected", optimizer=True)
+    output = s3.new_bucket() if is_upload else tmp_path / "out"
+    ckptsvc.convert(url, output, optimizer=True)
+    requests = [query for _, path, query, _ in s3.requests if path.startswith(url[4:])]
+    assert len(requests) <= 4 * 2 * RANKS  # for 240 partitions on each rank
+    assert sum("list-type" in query for query in requests) == 1
+    assert (s3.tree if is_upload else tree)(output) == tree(tmp_path / "expected")
+
+
+def test_verify_opens_each_file_in_a_bucket_once(run, in_bucket):
+    s3, url = in_bucket
+    ckptsvc.open(url)
+    opening = len(s3.requests)
+    remote, local = (ckptsvc.verify(source) for source in (url, run[0]))
+    assert (located(remote), remote.checked_bytes) == (located(local), local.checked_bytes)
+    assert len(s3.requests) - 2 * opening <= RANKS + len(SHAPES)  # the last rank's padding is fetched by itself
+
+
+def figures(rows):
+    return [
+        {name: pytest.approx(value, rel=1e-9) if type(value) is float else value for name, value in asdict(row).items()}
+        for row in rows
+    ]
+
+
+@pytest.mark.parametrize("command", ["stats", "diff"])
+def test_stats_and_diff_read_many_tensors_in_one_request(command, run, in_bucket, tmp_path, monkeypatch):
+    s3, url = in_bucket
+    monkeypatch.setattr(rank_order, "_BATCH_BYTES", 4 << 20)  # so that no batch has all ranks
+    monkeypatch.setattr(scan, "_BATCH_BYTES", 1 << 20)
+    if command == "diff":
+        ckptsvc.convert(run[0], tmp_path / "rounded", dtype="bf16")
+    others = [tmp_path / "rounded"] if command == "diff" else []
+    remote, local = (getattr(ckptsvc, command)(source, *others) for source in (url, run[0]))
+    assert (list(map(asdict, remote.tensors)), remote.corrupt) == (figures(local.tensors), [])
+    assert len(s3.requests) <= 12 * RANKS
 
 
 def test_damage_is_refused_and_located(tmp_path, out):

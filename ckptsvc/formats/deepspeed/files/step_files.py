@@ -26,7 +26,7 @@ class StepFiles:
         self.opener.reader.expect(files)
 
     def file(self, path: str, rank: int | None = None) -> File:
-        self.used.append(self._expected.get((path, rank)) or self.store.file(path, rank))
+        self.used.append(self._expected.get((path, rank)) or self.store.files([(path, rank)])[0])
         return self.used[-1]
 
     def open(self, path: str, rank: int | None = None, perhaps_like: TorchFile | None = None) -> TorchFile:
