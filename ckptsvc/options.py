@@ -1,7 +1,8 @@
 """The options of an export. Each is declared once, as a field of `ExportOptions`.
 
-The command-line flag, the query parameter, the job field, the client's keyword and docs/reference/cli.md all follow
-from the field. `ckptsvc.convert` lists its keywords itself, for editors and type checkers; a test compares the two.
+The command-line flag, the query parameter, the job field, the client's keyword, the web page's control and
+docs/reference/cli.md all follow from the field. `ckptsvc.convert` lists its keywords itself, for editors and type
+checkers; a test compares the two.
 
 To add an option, add a field at the end. Never rename or reorder fields, and never change a default: job records store
 the names, and `batch` hashes the options that differ from their defaults, in this order.
@@ -39,6 +40,7 @@ class Option(NamedTuple):
     is_model: bool = False  # a path that is read as a checkpoint; a server takes a checkpoint's id too, also in a query
     for_reading: bool = False  # it decides how the source is read, so commands that export nothing take it too
     needs_folder: bool = False  # it makes no sense for an export to a single file
+    label: str | None = None  # its name on the web page, where that is not its own name in words
 
     @property
     def is_switch(self) -> bool:
@@ -50,6 +52,8 @@ class Option(NamedTuple):
 
 
 _MODEL = {"is_path": True, "is_model": True}
+_READ_FROM = {"is_path": True, "for_reading": True}
+_ASSETS = {"is_path": True, "needs_folder": True}
 
 
 def _declare(default: Any, help: str, metavar: str | None = None, **more: Any) -> Any:
@@ -60,16 +64,20 @@ def _declare(default: Any, help: str, metavar: str | None = None, **more: Any) -
 class ExportOptions:
     """Everything that decides what an export holds, as hashable values that JSON can store."""
 
-    optimizer: bool = _declare(False, "export the optimizer's state too")
-    dtype: str = _declare("fp32", "the type of float weights and buffers", choices=tuple(FLOAT_TYPES))
+    optimizer: bool = _declare(False, "export the optimizer's state too", label="Optimizer state")
+    dtype: str = _declare("fp32", "the type of float weights and buffers", choices=tuple(FLOAT_TYPES), label="Type")
     shard_dirs: tuple[str, ...] = _declare(
-        (), "another node's folder with more shards of the step", "DIR", is_path=True, for_reading=True
+        (), "another node's folder with more shards of the step", "DIR", label="Other shard folders", **_READ_FROM
     )
     tp_rules: str | None = _declare(
-        None, "how tensor-parallel pieces join, if the checkpoint does not say", "FILE", is_path=True, for_reading=True
+        None, "how tensor-parallel pieces join, if the checkpoint does not say", "FILE", label="TP rules", **_READ_FROM
     )
     assets_from: str | None = _declare(
-        None, "copy config.json and tokenizer files from this folder", "DIR", is_path=True, needs_folder=True
+        None,
+        "copy config.json and tokenizer files from this folder",
+        "DIR",
+        label="Config and tokenizer from",
+        **_ASSETS,
     )
     allow_missing: bool = _declare(False, "export what is there, even if weights or optimizer files are missing")
     include: tuple[str, ...] = _declare((), "export only the tensors whose names match", "GLOB")
@@ -78,26 +86,45 @@ class ExportOptions:
     adapter: bool = _declare(False, "export only a PEFT run's adapter, for PeftModel.from_pretrained")
     strip_prefix: str | None = _declare(None, "remove this from the start of names", "PREFIX")
     rename: tuple[str, ...] = _declare((), "replace text in names, in the order given", "OLD=NEW")
-    tied: str = _declare("copy", "write a tied weight under every name, or only once", choices=("copy", "once"))
+    tied: str = _declare(
+        "copy", "write a tied weight under every name, or only once", choices=("copy", "once"), label="Tied weights"
+    )
     max_shard_size: int | str | None = _declare(
-        None, "split into files of about this size (default: 5GB)", "SIZE", needs_folder=True
+        None, "split into files of about this size (default: 5GB)", "SIZE", needs_folder=True, label="Largest file"
     )
     key: str | None = _declare(
-        None, "which state dict or model to read, such as ema, if there are several", "NAME", for_reading=True
+        None,
+        "which state dict or model to read, such as ema, if there are several",
+        "NAME",
+        for_reading=True,
+        label="Model",
     )
-    keep_fp32: tuple[str, ...] = _declare((), "write the tensors whose names match in fp32, whatever the dtype", "GLOB")
+    keep_fp32: tuple[str, ...] = _declare(
+        (), "write the tensors whose names match in fp32, whatever the dtype", "GLOB", label="Keep in fp32"
+    )
     base: str | None = _declare(
-        None, "take the weights, config and tokenizer that the run lacks from this model", "SRC", **_MODEL
+        None,
+        "take the weights, config and tokenizer that the run lacks from this model",
+        "SRC",
+        label="Base model",
+        **_MODEL,
     )
-    merge_lora: bool = _declare(False, "merge a LoRA adapter into the weights, as PEFT's merge_and_unload does")
+    merge_lora: bool = _declare(
+        False, "merge a LoRA adapter into the weights, as PEFT's merge_and_unload does", label="Merge LoRA"
+    )
     dequantize: bool = _declare(False, "turn block-scaled FP8 weights into the dtype")
-    last: int | None = _declare(None, "average this many steps of the run, ending with the chosen one", "N")
-    weights: str = _declare("uniform", "an average's weights, from oldest to newest", "uniform|linear|W1,W2,...")
+    last: int | None = _declare(
+        None, "average this many steps of the run, ending with the chosen one", "N", label="Steps to average"
+    )
+    weights: str = _declare(
+        "uniform", "an average's weights, from oldest to newest", "uniform|linear|W1,W2,...", label="Averaging weights"
+    )
     average_with: tuple[str, ...] = _declare((), "average with this model too", "SRC", **_MODEL)
     to: str = _declare(
         "safetensors",
         "safetensors keeps the checkpoint's names; hf writes what save_pretrained would; torch, pytorch_model.bin",
         choices=("safetensors", "hf", "torch"),
+        label="Format",
     )
 
     def __post_init__(self) -> None:

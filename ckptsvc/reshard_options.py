@@ -8,11 +8,28 @@ from typing import Any
 
 from . import limits
 from .errors import UsageError
-from .options import OPTIONS, ExportOptions
+from .options import OPTIONS, ExportOptions, Option
 from .wording import option
 
 TARGETS = ("deepspeed", "dcp")
 MODEL_OPTIONS = ("assets_from", "strip_prefix", "rename")
+# The flags' help and the web page's controls follow from these.
+RUN_OPTIONS = {
+    "to": Option(TARGETS[0], "the format that it loads", choices=TARGETS, label="Format"),
+    "world_size": Option(None, "its number of ranks; optional for dcp", "N", label="Ranks"),
+    "stage": Option(None, "its ZeRO stage (default: the config's)", choices=("1", "2", "3"), label="ZeRO stage"),
+    "ds_config": Option(
+        None,
+        "its DeepSpeed config (default: the one that the source ran with)",
+        "FILE",
+        is_path=True,
+        label="DeepSpeed config",
+    ),
+}
+
+
+def applies_to_reshard(name: str) -> bool:
+    return name in MODEL_OPTIONS or OPTIONS[name].for_reading
 
 
 @dataclass(frozen=True)
@@ -27,7 +44,7 @@ class ReshardOptions(ExportOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         for name in self.given:
-            if name not in MODEL_OPTIONS and not OPTIONS[name].for_reading:
+            if not applies_to_reshard(name):
                 raise UsageError(f"{option(name)} does not apply to reshard. Leave it out.", option=name)
         if self.target not in TARGETS:
             choices = " or ".join(map(repr, TARGETS))

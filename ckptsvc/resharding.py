@@ -14,12 +14,13 @@ from .export.assets import find_assets
 from .export.destination import EmptyFolder
 from .export.write import WriteOptions, write
 from .formats import PlanOptions, ResumeRequest, Source, format_named, format_of, open_source, read_extras
+from .formats.base import CheckpointPlan
 from .options import ExportOptions, PathLike, as_path
 from .progress import Progress
 from .reading import TensorReader, UnreadBytes
 from .reshard_options import ReshardOptions
 from .settings_file import read_settings
-from .storage import Store, urls
+from .storage import Reader, Store, urls
 from .transforms import Context
 from .transforms.architectures import is_saved_model, trainer_of
 from .transforms.base import with_names
@@ -85,18 +86,12 @@ def write_resharded(
     """Reshard a source that is already open."""
     saved = source.catalog
     config = None if options.ds_config is None else read_settings(store, options.ds_config, option("ds_config"))
-    _require_optimizer_state(saved)
     with store.reader() as reader:
-        catalog = _for_resuming_model(store, source, with_copies_tied(saved, TensorReader(reader)), options)
-        is_renamed = catalog.parameters.keys() != saved.parameters.keys()
-        extras_of = partial(read_extras, store, saved)
-        resuming = PlanOptions(options.world_size, options.stage, config)
-        request = ResumeRequest(store, reader, extras_of, resuming, is_renamed, format_of(saved).sharded)
-        plan = format_named(options.target).plan(catalog, request)
+        plan = plan_resharded(store, reader, source, options, config)
         to.refuse_source(source)
         how = replace(how, input_version=lambda: (saved.path, saved.version, saved.key, options, config))
         written = write(store, saved, plan.files, to, UnreadBytes.READ, how)
-    warnings = [*catalog.warnings, *plan.warnings, *_precision_warnings(catalog)]
+    warnings = list(plan.warnings)
     if written.overflows:
         warnings.append(f"{counted(written.overflows.total(), 'weight')} became infinite in the training dtype.")
     return Resharded(
@@ -110,8 +105,24 @@ def write_resharded(
         size=sum(written.sizes.values()),
         settings=plan.settings,
         notes=plan.notes,
-        warnings=list(dict.fromkeys(warnings)),
+        warnings=warnings,
     )
+
+
+def plan_resharded(
+    store: Store, reader: Reader, source: Source, options: ReshardOptions, config: dict[str, Json] | None = None
+) -> CheckpointPlan:
+    """`config` is the content of `options.ds_config`. The plan's files need `reader` to stay open."""
+    saved = source.catalog
+    _require_optimizer_state(saved)
+    catalog = _for_resuming_model(store, source, with_copies_tied(saved, TensorReader(reader)), options)
+    is_renamed = catalog.parameters.keys() != saved.parameters.keys()
+    extras_of = partial(read_extras, store, saved)
+    resuming = PlanOptions(options.world_size, options.stage, config)
+    request = ResumeRequest(store, reader, extras_of, resuming, is_renamed, format_of(saved).sharded)
+    plan = format_named(options.target).plan(catalog, request)
+    warnings = [*catalog.warnings, *plan.warnings, *_precision_warnings(catalog)]
+    return replace(plan, warnings=list(dict.fromkeys(warnings)))
 
 
 def _require_optimizer_state(catalog: Catalog) -> None:

@@ -4,7 +4,7 @@ import json
 import time
 from argparse import Namespace
 
-from ..reshard_options import MODEL_OPTIONS, TARGETS
+from ..reshard_options import MODEL_OPTIONS, RUN_OPTIONS, TARGETS
 from ..resharding import reshard
 from ..wording import byte_size, counted
 from . import arguments, terminal
@@ -16,10 +16,10 @@ def register(commands: arguments.Commands) -> None:
     arguments.add_source(parser)
     parser.add_argument("output", metavar="OUT", help="a new run folder, or a bucket URL")
     add = parser.add_argument_group("the resuming run").add_argument
-    add("--to", choices=TARGETS, default=TARGETS[0], help="the format that it loads (default: deepspeed)")
-    add("--world-size", type=int, metavar="N", help="its number of ranks; optional for dcp")
-    add("--stage", type=int, choices=(1, 2, 3), help="its ZeRO stage (default: the config's)")
-    add("--ds-config", metavar="FILE", help="its DeepSpeed config (default: the one that the source ran with)")
+    add("--to", choices=TARGETS, default=TARGETS[0], help=f"{RUN_OPTIONS['to'].help} (default: {TARGETS[0]})")
+    add("--world-size", type=int, metavar="N", help=RUN_OPTIONS["world_size"].help)
+    add("--stage", type=int, choices=(1, 2, 3), help=RUN_OPTIONS["stage"].help)
+    add("--ds-config", metavar="FILE", help=RUN_OPTIONS["ds_config"].help)
     arguments.add_options(parser, "its model", MODEL_OPTIONS)
     about = "do not wait for the disk: unsafe if the power fails"
     parser.add_argument("--no-fsync", dest="fsync", action="store_false", help=about)

@@ -123,18 +123,25 @@ def _open_model(store: Store, path: str, options: ReadOptions, open_one: OpenSte
     return open_source(store, path, options=options)
 
 
-def _steps_before(store: Store, source: Source, options: ExportOptions) -> list[Step]:
-    assert options.last is not None
-    own = Step.at(store, source.catalog.path)
-    number, earlier = own.number(store), {}
+def earlier_steps(store: Store, source: Source, key: str | None) -> list[Step]:
+    """Those of the source's run that `last` may average it with, oldest first."""
+    number, earlier = Step.at(store, source.catalog.path).number(store), {}
     if number is not None and source.asset_dirs:
         with contextlib.suppress(NotFound):
-            steps = one_model_of_each(store, steps_at(store, source.asset_dirs[-1]), options.key)
+            steps = one_model_of_each(store, steps_at(store, source.asset_dirs[-1]), key)
             # Of a step and its copy or conversion, `steps_at` lists the original last.
             earlier = {n: step for step in steps if (n := step.number(store)) is not None and n < number}
+    return [earlier[n] for n in sorted(earlier)]
+
+
+def _steps_before(store: Store, source: Source, options: ExportOptions) -> list[Step]:
+    assert options.last is not None
+    own, earlier = Step.at(store, source.catalog.path), earlier_steps(store, source, options.key)
     if len(earlier) < options.last - 1:
         found = (
-            f"Its run has {counted(len(earlier), 'step')} before it" if number is not None else "It has no step number"
+            f"Its run has {counted(len(earlier), 'step')} before it"
+            if own.number(store) is not None
+            else "It has no step number"
         )
         raise NotFound(
             f"{option('last', options.last)} needs {counted(options.last - 1, 'step')} before {own.path}. {found}. Ask "
@@ -142,7 +149,7 @@ def _steps_before(store: Store, source: Source, options: ExportOptions) -> list[
             "too_few_steps",
             option="last",
         )
-    return [earlier[n] for n in sorted(earlier)[len(earlier) - (options.last - 1) :]]
+    return earlier[len(earlier) - (options.last - 1) :]
 
 
 def _oldest_first(sources: list[Source], options: ExportOptions) -> list[Source]:

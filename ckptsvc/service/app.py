@@ -25,6 +25,7 @@ from .middleware.limits import RequestLimits
 from .middleware.monitoring import Monitor
 from .registry import Registry
 from .routes import analysis, checkpoints, hub, jobs
+from .routes import exports as export_routes
 from .schemas import Status
 from .settings import Settings
 
@@ -70,6 +71,7 @@ def create_app(settings: Settings) -> FastAPI:
     )
     # A request passes through these from the last to the first.
     max_requests = settings.max_downloads + _MAX_OTHER_REQUESTS
+    app.add_middleware(downloads.outcomes.record)
     app.add_middleware(routing.head_as_get)
     app.add_middleware(RequestLimits, max_requests=max_requests, body_seconds=settings.stall_timeout)
     app.add_middleware(access.guard)
@@ -78,6 +80,7 @@ def create_app(settings: Settings) -> FastAPI:
     app.add_middleware(routing.with_http_wording)
     errors.install(app)
     app.include_router(checkpoints.routes(registry, exports, downloads))
+    app.include_router(export_routes.routes(registry, exports, downloads))
     app.include_router(analysis.routes(registry))
     app.include_router(jobs.routes(job_service, downloads))
     app.include_router(hub.routes(registry, exports, downloads))

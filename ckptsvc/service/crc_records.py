@@ -36,7 +36,7 @@ class RecordWriter:
                 self._done = self._crc = 0
         return not pending
 
-    def write(self, start: int, block: bytearray) -> None:
+    def write(self, start: int, block: memoryview) -> None:
         """Put the records over the zeros that `PlannedFile.fill` left for them."""
         for offset, record in self._records.render_range(start, start + len(block), self._known):
             first, last = max(start, offset), min(start + len(block), offset + len(record))

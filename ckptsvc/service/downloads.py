@@ -1,4 +1,4 @@
-"""Sending a planned file, or a range of it, block by block as it is assembled."""
+"""Sending a planned file or an archive of several, or a range of either, block by block as it is assembled."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ import hashlib
 import logging
 import re
 import time
-from collections.abc import Callable, Mapping
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 from urllib.parse import quote
 
 import anyio
@@ -22,8 +23,10 @@ from ..export.threads import cores
 from ..planned import PlannedFile
 from ..reading import BLOCK_BYTES, ChecksumVerifier, TensorReader, UnreadBytes
 from ..storage import File, Store
+from ..wording import option
 from . import ranges
 from .crc_records import RecordWriter
+from .download_outcomes import DownloadOutcomes, record_failure
 from .problems import Busy, problem
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
@@ -38,6 +41,7 @@ _THREADS = min(4, max(2, cores()))
 _BUCKET_THREADS = 8
 _BUCKET_BLOCK_BYTES = 8 << 20
 _FEW_DOWNLOADS = 8  # with more downloads than this, buckets are read in small blocks to limit memory
+_MEDIA_TYPES = {"json": "application/json", "tar": "application/x-tar"}
 _CONFIRM_SECONDS = 1
 _CORRUPT_FILES_KEPT = 1000
 _NUMBERED_SHARD = re.compile(r"-[0-9]+-of-[0-9]+\.(safetensors|bin)$")
@@ -55,9 +59,34 @@ def get_and_head(router: APIRouter, path: str) -> Callable[[Handler], Handler]:
     return register
 
 
+class Part(NamedTuple):
+    offset: int
+    download: Download
+
+
+class Sendable(Protocol):
+    """Files one after another, with zeros in any gap. `unread` applies to requests for all of it."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def etag(self) -> str: ...
+
+    @property
+    def unread(self) -> UnreadBytes: ...
+
+    @property
+    def parts(self) -> Sequence[Part]:
+        """The first is at offset 0. All have the same store and checksums."""
+
+
 @dataclass(frozen=True)
 class Download:
-    """A file that can be sent. `unread` applies to requests for the entire file."""
+    """A single file, as a `Sendable`."""
 
     store: Store
     file: PlannedFile
@@ -74,6 +103,18 @@ class Download:
         unread = unread or (UnreadBytes.READ_IF_CHEAP if _NUMBERED_SHARD.search(file.name) else UnreadBytes.READ)
         return cls(store, file, catalog.version + (key or ""), catalog.checksums, unread)
 
+    @property
+    def name(self) -> str:
+        return self.file.name
+
+    @property
+    def size(self) -> int:
+        return self.file.size
+
+    @property
+    def parts(self) -> Sequence[Part]:
+        return [Part(0, self)]
+
     @cached_property
     def etag(self) -> str:
         """The header determines names, dtypes and shapes. The source files' versions determine the values."""
@@ -87,34 +128,34 @@ class DownloadServer:
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.active = 0  # changed only on the event loop
+        self.outcomes = DownloadOutcomes()
         self._corrupt: dict[str, str] = {}  # checksum errors, by ETag
         self._threads = {False: anyio.CapacityLimiter(_THREADS), True: anyio.CapacityLimiter(_BUCKET_THREADS)}
 
-    def respond(self, request: Request, download: Download, extra_headers: Mapping[str, str] | None = None) -> Response:
-        file = download.file
+    def respond(self, request: Request, download: Sendable, extra_headers: Mapping[str, str] | None = None) -> Response:
         headers = {"ETag": f'"{download.etag}"', "Accept-Ranges": "bytes", "Cache-Control": "no-cache"}
         headers |= extra_headers or {}
-        status, start, stop = ranges.answer(_conditions(request), headers["ETag"], file.size)
+        status, start, stop = ranges.answer(_conditions(request), headers["ETag"], download.size)
         if status == 304:
             return Response(status_code=status, headers=headers)
         if status == 412:
             detail = "The file has changed. Download it from its start."
             return problem(request, status, "precondition_failed", detail, headers)
         if status == 416:
-            headers["Content-Range"] = f"bytes */{file.size}"
-            return problem(request, status, "range_not_satisfiable", f"The file has {file.size:,} bytes.", headers)
+            headers["Content-Range"] = f"bytes */{download.size}"
+            return problem(request, status, "range_not_satisfiable", f"The file has {download.size:,} bytes.", headers)
         unread = download.unread
-        if stop - start < file.size:
+        if stop - start < download.size:
             # After an aborted download, clients request the rest. That range alone would not fail the checksum.
             if (error := self._corrupt.get(download.etag)) is not None:
                 raise DamagedCheckpoint(error, "checksum_mismatch")
             resumes = request.headers["range"].rstrip().endswith("-")
             unread = UnreadBytes.READ_IF_CHEAP if resumes and unread is not UnreadBytes.SKIP else UnreadBytes.SKIP
         if status == 206:
-            headers["Content-Range"] = f"bytes {start}-{stop - 1}/{file.size}"
+            headers["Content-Range"] = f"bytes {start}-{stop - 1}/{download.size}"
         headers["Content-Length"] = str(stop - start)
-        headers["Content-Type"] = "application/json" if file.name.endswith(".json") else "application/octet-stream"
-        headers["Content-Disposition"] = _as_attachment(file.name.rpartition("/")[2])
+        headers["Content-Type"] = _MEDIA_TYPES.get(download.name.rpartition(".")[2], "application/octet-stream")
+        headers["Content-Disposition"] = _as_attachment(download.name.rpartition("/")[2])
         if request.method == "HEAD":
             return Response(status_code=status, headers=headers)
         return _AssembledResponse(self, _Blocks(download, range(start, stop), unread, self.limit), status, headers)
@@ -144,17 +185,21 @@ def _as_attachment(name: str) -> str:
 
 
 class _Blocks:
-    def __init__(self, download: Download, wanted: range, unread: UnreadBytes, sharing_with: int) -> None:
-        self._file = download.file
+    def __init__(self, download: Sendable, wanted: range, unread: UnreadBytes, sharing_with: int) -> None:
+        self._parts = parts = download.parts
+        self._offsets = [part.offset for part in parts]
         self.etag = download.etag
-        self.from_bucket = download.file.from_bucket
+        self.from_bucket = any(part.download.file.from_bucket for part in parts)
         self._position, self._stop = wanted.start, wanted.stop
         self._unread = unread
-        self._verifier = ChecksumVerifier(download.checksums)
-        self._reader = download.store.reader(sharing_with)
+        self._verifier = ChecksumVerifier(parts[0].download.checksums)
+        self._reader = parts[0].download.store.reader(sharing_with)
         self._confirmed = time.monotonic()
-        records = download.file.crc_records
-        self._records = records and RecordWriter(download.file, records, download.crcs)
+        self._records = {
+            offset: RecordWriter(part.file, records, part.crcs)
+            for offset, part in parts
+            if (records := part.file.crc_records)
+        }
 
     @property
     def has_more(self) -> bool:
@@ -166,18 +211,16 @@ class _Blocks:
         The block is empty while the CRCs that it holds are still being computed.
         """
         start, stop = self._position, min(self._position + size, self._stop)
-        if self._records and not self._records.prepare(start, stop, size, TensorReader(self._reader)):
-            return bytearray()
+        touched = self._parts[bisect_right(self._offsets, start) - 1 : bisect_left(self._offsets, stop)]
+        spans = [(part, max(0, start - part.offset), min(part.download.size, stop - part.offset)) for part in touched]
+        spans = [(part, first, last) for part, first, last in spans if first < last]
+        for part, first, last in spans:
+            records = self._records.get(part.offset)
+            if records and not records.prepare(first, last, size, TensorReader(self._reader)):
+                return bytearray()
         block = bytearray(stop - start)  # the transport may keep it, so no reuse
-        # A TensorReader for each block, so that a stalled download holds none of its buffers.
-        if overflows := self._file.fill(self._position, memoryview(block), TensorReader(self._reader, self._verifier)):
-            raise ExportRefused(
-                f"{next(iter(overflows))} has values that overflow this dtype. Ask for dtype=bf16 or dtype=fp32.",
-                "dtype_overflow",
-                option="dtype",
-            )
-        if self._records:
-            self._records.write(start, block)
+        for part, first, last in spans:
+            self._fill(part, first, memoryview(block)[part.offset + first - start : part.offset + last - start])
         self._position = stop
         if not self.has_more:
             self._verifier.finish(self._reader, self._unread)
@@ -187,6 +230,18 @@ class _Blocks:
             self._reader.confirm()
             self._confirmed = time.monotonic()
         return block
+
+    def _fill(self, part: Part, start: int, out: memoryview) -> None:
+        # A TensorReader for each block, so that a stalled download holds none of its buffers.
+        if overflows := part.download.file.fill(start, out, TensorReader(self._reader, self._verifier)):
+            raise ExportRefused(
+                f"{next(iter(overflows))} has values that overflow this dtype. Ask for {option('dtype', 'bf16')} or "
+                f"{option('dtype', 'fp32')}.",
+                "dtype_overflow",
+                option="dtype",
+            )
+        if records := self._records.get(part.offset):
+            records.write(start, out)
 
     def close(self) -> None:
         self._reader.close()
@@ -209,13 +264,13 @@ class _AssembledResponse(Response):
             await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self._cancel_on_disconnect, receive, tasks.cancel_scope)
-                await self._send_body(first, send)
+                await self._send_body(first, scope, send)
                 tasks.cancel_scope.cancel()
         finally:
             downloads.active -= 1
             self._blocks.close()
 
-    async def _send_body(self, held: list[bytearray], send: Send) -> None:
+    async def _send_body(self, held: list[bytearray], scope: Scope, send: Send) -> None:
         while self._blocks.has_more:
             await send({"type": "http.response.body", "body": held.pop(), "more_body": True})
             # This empty message waits until the block is sent, so that only one block is in memory.
@@ -225,6 +280,7 @@ class _AssembledResponse(Response):
             except CkptsvcError as error:
                 # Returning short of Content-Length makes the server drop the connection, which every client notices.
                 logger.error("Aborted a download: %a", str(error))
+                record_failure(scope, error)
                 return
         await send({"type": "http.response.body", "body": held.pop()})
 

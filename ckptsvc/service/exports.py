@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any
 
 from ..errors import NotFound
 from ..export.inputs import find_inputs
@@ -15,6 +16,7 @@ from ..options import ExportOptions
 from ..wording import some
 from .cache import LRUCache
 from .downloads import Download
+from .previews import ExportSummary
 from .registry import Registry
 
 _TENSORS_KEPT = 200_000  # in all plans, at under 1 kB each
@@ -22,10 +24,16 @@ _PLANS_KEPT = 32
 _NEVER_SHARDED = 1 << 59
 
 
+@dataclass(frozen=True)
+class PlannedExport:
+    downloads: dict[str, Download]  # by file name, sorted
+    summary: ExportSummary
+
+
 class ExportPlans:
     def __init__(self, registry: Registry) -> None:
         self._registry, self._store = registry, registry.store
-        self._plans: LRUCache[dict[str, Download]] = LRUCache(_TENSORS_KEPT, _size_of)
+        self._plans: LRUCache[Any] = LRUCache(_TENSORS_KEPT, _size_of)
 
     def files(self, source: Source, options: ExportOptions) -> list[Download]:
         optimizer = options.keeps_optimizer and bool(source.catalog.groups) and not source.catalog.optimizer_problem
@@ -48,29 +56,38 @@ class ExportPlans:
     def tensors(self, source: Source, dtype: str | None, key: str | None) -> Download:
         catalog = source.catalog
 
-        def downloads() -> dict[str, Download]:
-            return {"": Download.of(self._store, catalog, plan_tensors(catalog, dtype), key)}
+        def plan() -> Download:
+            return Download.of(self._store, catalog, plan_tensors(catalog, dtype), key)
 
-        return self._plans.get((catalog.path, dtype, key), catalog.version, downloads)[""]
+        download: Download = self._plans.get((catalog.path, dtype, key), catalog.version, plan)
+        return download
 
     def plan(self, source: Source, options: ExportOptions) -> dict[str, Download]:
-        """The downloads by file name, sorted. They are cached, because computing an ETag visits every tensor."""
+        return self.export(source, options).downloads
+
+    def export(self, source: Source, options: ExportOptions) -> PlannedExport:
+        """It is cached, because computing an ETag visits every tensor."""
         options = self._registry.with_paths(options)
         inputs = find_inputs(self._store, [source], options, open_one=self._registry.open_step)
         if options.optimizer:
             require_optimizer_state(self._store, source)
 
-        def downloads() -> dict[str, Download]:
+        def planned() -> PlannedExport:
             combined, assets = inputs.combined()
             catalog = with_proven_ties(self._store, combined.catalog, options, assets.configs)
-            files = sorted(plan_export(catalog, options, assets).files, key=lambda file: file.name)
-            return {file.name: Download.of(self._store, catalog, file, options.key) for file in files}
+            plan = plan_export(catalog, options, assets)
+            files = sorted(plan.files, key=lambda file: file.name)
+            downloads = {file.name: Download.of(self._store, catalog, file, options.key) for file in files}
+            # The catalogs are not kept, since the cache's size counts only the planned tensors.
+            return PlannedExport(downloads, ExportSummary.of(plan, inputs, assets.configs))
 
         found = inputs.newest.assets
         configs = found.adapter_config, repr(found.configs.base_model), found.configs.saved_names
         stamp = source.catalog.version, inputs.version, configs, tuple(found.files.values())
-        return self._plans.get((source.catalog.path, options), stamp, downloads)
+        export: PlannedExport = self._plans.get((source.catalog.path, options), stamp, planned)
+        return export
 
 
-def _size_of(downloads: dict[str, Download]) -> int:
-    return max(_TENSORS_KEPT // _PLANS_KEPT, sum(len(download.file.outputs) for download in downloads.values()))
+def _size_of(planned: PlannedExport | Download) -> int:
+    downloads = planned.downloads.values() if isinstance(planned, PlannedExport) else [planned]
+    return max(_TENSORS_KEPT // _PLANS_KEPT, sum(len(download.file.outputs) for download in downloads))

@@ -10,6 +10,7 @@ from ..export.assets import find_assets
 from ..formats import Source, one_model_of_each
 from ..options import ExportOptions
 from ..wording import some
+from .base_models import served_under_name
 from .downloads import Download
 from .exports import ExportPlans
 from .hub_revisions import ADVICE, HASH_LENGTH, Revision, is_commit
@@ -67,8 +68,7 @@ class Repositories:
         name = find_assets(store, source.asset_dirs, options).configs.base_model_name or ""
         if name.isprintable() and os.path.isabs(name) and store.allows(name) and store.exists(name):
             return name
-        ending, in_cache = f"/{os.path.normpath(name)}", f"/models--{name.replace('/', '--')}/snapshots/"
-        found = [e for e in self._registry.entries() if e.step.path.endswith(ending) or in_cache in e.step.path]
+        found = served_under_name(self._registry, name)
         if len(found) == 1:
             return found[0].id
         where = f"which may be any of {some(entry.id for entry in found)}" if found else "which is not served here"

@@ -57,6 +57,20 @@ class Revision:
             fields[field] = value
         return None if "linear" in fields and "last" not in fields else replace(cls(), **fields)  # type: ignore[arg-type]
 
+    @classmethod
+    def of(cls, options: ExportOptions) -> Revision | None:
+        """None if no revision gives exactly this export."""
+        kind = "adapter" if options.adapter else "merged" if options.merge_lora else "hf" if options.to == "hf" else ""
+        linear = options.weights == "linear"
+        revision = cls(kind, options.dtype, options.dequantize, linear, options.last or 0, base=options.base)
+        is_same = replace(revision.options(options.base, 1), max_shard_size=None) == options
+        return revision if is_same and "/" not in (options.base or "") and (options.last or not linear) else None
+
+    @property
+    def branch(self) -> str:
+        words = self.kind, "dequantized" * self.dequantized, self.last and f"last{self.last}", "linear" * self.linear
+        return "-".join([*map(str, filter(None, words)), self.dtype]) + (f"+{self.base}" if self.base else "")
+
     def options(self, base: str | None, shard_size: int) -> ExportOptions:
         return ExportOptions(
             dtype=self.dtype,

@@ -25,6 +25,7 @@ from ..reshard_options import ReshardOptions
 from ..settings_file import read_settings
 from ..storage import Store
 from ..wording import some
+from .archives import Archive, folder_name
 from .downloads import Download
 from .problems import QueueFull
 from .registry import Entry, Registry
@@ -99,9 +100,23 @@ class JobService:
         self.database.remove(id)
 
     def result_file(self, id: str, checkpoint: str, name: str) -> Download:
+        return self._download(self._item(id, checkpoint), name)
+
+    def result_archive(self, id: str, checkpoint: str) -> Archive:
+        item = self._item(id, checkpoint)
+        if not item.result.files:
+            raise NotFound(f"This item has no files. It is {item.state}.", "file_not_found")
+        files = [self._download(item, name) for name in sorted(item.result.files)]
+        modified = self.outputs.store.file(os.path.join(item.output, files[0].name)).modified_ns / 1e9
+        return Archive.of(folder_name(checkpoint), files, modified)
+
+    def _item(self, id: str, checkpoint: str) -> Item:
         if (item := self.database.item(id, checkpoint)) is None:
             self.runner.job(id)  # raises a more precise error if the job does not exist
             raise NotFound(f"The job has no item for the checkpoint {checkpoint!r}.", "checkpoint_not_found")
+        return item
+
+    def _download(self, item: Item, name: str) -> Download:
         if name not in item.result.files:
             choices = f"Choose from: {some(item.result.files)}." if item.result.files else f"It is {item.state}."
             raise NotFound(f"This item has no file {name!r}. {choices}", "file_not_found")

@@ -7,20 +7,19 @@ from urllib.parse import unquote
 from fastapi import Depends, Path, Query
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, create_model
 
-from ..options import OPTIONS, QUERY_OPTIONS, ExportOptions
+from ..options import OPTIONS, QUERY_OPTIONS, ExportOptions, Option
 
 _TYPES = get_type_hints(ExportOptions)
 
 
-def _description(name: str) -> str:
-    text = OPTIONS[name].help
-    return f"{text[0].upper()}{text[1:]}."
+def sentence(declared: Option) -> str:
+    return f"{declared.help[0].upper()}{declared.help[1:]}."
 
 
 def _query_parameter(name: str) -> Parameter:
     declared = OPTIONS[name]
     kind = Literal[declared.choices] if declared.choices else list[str] if declared.is_list else _TYPES[name]
-    annotation = Annotated[kind, Query(description=_description(name))]  # type: ignore[valid-type]
+    annotation = Annotated[kind, Query(description=sentence(declared))]  # type: ignore[valid-type]
     default = [] if declared.is_list else declared.default
     return Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
@@ -35,7 +34,7 @@ _from_query.__signature__ = Signature(list(map(_query_parameter, QUERY_OPTIONS))
 ExportQuery = Annotated[ExportOptions, Depends(_from_query)]
 # Routes match on the raw path, so that an encoded slash stays inside its segment. Each segment is decoded here, once.
 Segment = Annotated[str, Path(), AfterValidator(lambda raw: unquote(raw))]
-Key = Annotated[str | None, Query(description=_description("key"))]
+Key = Annotated[str | None, Query(description=sentence(OPTIONS["key"]))]
 
 
 class StrictModel(BaseModel):
@@ -50,5 +49,5 @@ else:
         __base__=StrictModel,
         __doc__="The options of `ckptsvc convert`. Paths are absolute, and lie under the served roots. `base` and "
         "`average_with` also take checkpoint ids.",
-        **{name: (_TYPES[name], Field(OPTIONS[name].default, description=_description(name))) for name in OPTIONS},
+        **{name: (_TYPES[name], Field(OPTIONS[name].default, description=sentence(OPTIONS[name]))) for name in OPTIONS},
     )

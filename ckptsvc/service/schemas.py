@@ -89,6 +89,51 @@ class FileItem(BaseModel):
     size: int
 
 
+class Aim(BaseModel):
+    name: Literal["model", "adapter", "merged", "average", "state", "resume"]
+    options: dict[str, Any] = Field(description="The options to start from. Those of `resume` are a job's `reshard`.")
+
+
+class MissingWeights(BaseModel):
+    names: list[str]
+    all_named: bool = Field(description="False if there may be others, whose names the checkpoint does not record.")
+
+
+class Aims(BaseModel):
+    aims: list[Aim]
+    missing: MissingWeights | None = Field(description="Weights of the model that the checkpoint never stored.")
+    warnings: list[str]
+    base: str | None = Field(description="The id of the adapter's base model, if exactly one such model is served.")
+    base_name: str | None = Field(description="That model, as adapter_config.json names it.")
+    earlier_steps: int = Field(description="How many steps of the run `last` can average this one with.")
+    quantized: bool
+    source: str = Field(description="The path that means exactly this step to the command line.")
+
+
+class LoaderClass(BaseModel):
+    library: Literal["transformers", "diffusers"]
+    name: str
+
+
+class ExportPreview(BaseModel):
+    folder: str = Field(description="The folder in the archive, and the archive's name without .tar.")
+    files: list[FileItem]
+    size: int
+    lacks_weights: bool = Field(description="Whether it lacks weights that the checkpoint never stored.")
+    warnings: list[str]
+    notes: list[str]
+    loader: LoaderClass | None = Field(description="The class whose from_pretrained loads it, or an adapter's base.")
+    revision: str | None = Field(description="The revision under /hub that has the same files, if there is one.")
+
+
+class ReshardPreview(BaseModel):
+    file_count: int
+    size: int = Field(description="An estimate.")
+    settings: dict[str, Any] = Field(description="What the resuming run's DeepSpeed config must have, by dotted key.")
+    warnings: list[str]
+    notes: list[str]
+
+
 class Status(BaseModel):
     status: Literal["ok"]
     version: str

@@ -37,8 +37,7 @@ def select(catalog: Catalog, context: Context) -> Catalog:
     missing = {} if options.adapter else {name: why for name, why in catalog.missing.items() if is_wanted(name)}
     if missing:
         _refuse_missing_unless_allowed(catalog.path, missing, options)
-        count = counted(len(missing), "weight")
-        warnings.append(f"The export lacks {count} that the checkpoint never stored: {some(missing, 12)}.")
+        warnings.append(missing_warning(missing))
     if not names:
         raise ExportRefused(f"No tensor of {catalog.path} is left to export. Loosen the filters.", "nothing_selected")
     if len(names) < len(catalog.parameters):
@@ -46,6 +45,11 @@ def select(catalog: Catalog, context: Context) -> Catalog:
     if len(missing) < len(catalog.missing):
         catalog = replace(catalog, missing=missing)
     return with_warnings(catalog, warnings)
+
+
+def missing_warning(missing: Collection[str]) -> str:
+    count = counted(len(missing), "weight")
+    return f"The export lacks at least {count} that the checkpoint never stored: {some(missing, 12)}."
 
 
 def unmatched_excludes(options: ExportOptions, *known: Collection[str]) -> list[str]:

@@ -74,4 +74,9 @@ def routes(opened: JobService | JobsUnavailable, downloads: DownloadServer) -> A
         """One file of an item that has succeeded."""
         return downloads.respond(request, service().result_file(id, checkpoint, file))
 
+    @get_and_head(router, "/{id}/items/{checkpoint}/export.tar")
+    def get_job_archive(request: Request, id: Segment, checkpoint: Segment) -> Response:
+        """All its files, as one folder in an uncompressed tar file."""
+        return downloads.respond(request, service().result_archive(id, checkpoint))
+
     return router
