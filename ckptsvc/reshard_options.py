@@ -15,9 +15,9 @@ TARGETS = ("deepspeed", "dcp")
 MODEL_OPTIONS = ("assets_from", "strip_prefix", "rename")
 # The flags' help and the web page's controls follow from these.
 RUN_OPTIONS = {
-    "to": Option(TARGETS[0], "the format that it loads", choices=TARGETS, label="Format"),
-    "world_size": Option(None, "its number of ranks; optional for dcp", "N", label="Ranks"),
-    "stage": Option(None, "its ZeRO stage (default: the config's)", choices=("1", "2", "3"), label="ZeRO stage"),
+    "to": Option(TARGETS[0], "the format that the resuming run loads", choices=TARGETS, label="Format"),
+    "world_size": Option(None, "the resuming run's number of ranks; optional for dcp", "N", label="Ranks"),
+    "stage": Option(None, "its ZeRO stage (default: its config's)", choices=("1", "2", "3"), label="ZeRO stage"),
     "ds_config": Option(
         None,
         "its DeepSpeed config (default: the one that the source ran with)",

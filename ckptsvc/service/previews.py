@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from ..catalog.wrappers import FROZEN_WEIGHTS_EXCLUDED
 from ..export.inputs import Inputs
 from ..export.plan import Plan
-from ..export.report import input_notes, loss_warnings
+from ..export.report import conversion_notes, input_notes, loss_warnings
 from ..formats import Source
 from ..options import ExportOptions
 from ..reshard_options import ReshardOptions
@@ -54,7 +54,9 @@ class ExportSummary:
             loader = _loader(configs.base_model)
         lacks_weights = bool(missing) or FROZEN_WEIGHTS_EXCLUDED in warnings
         files = dict(sorted((file.name, file.size) for file in plan.files))
-        return cls(files, lacks_weights, list(warnings), input_notes(inputs), loader)
+        lacks_config = not inputs.options.adapter and configs.model is None and not plan.catalog.config
+        notes = [*input_notes(inputs), *conversion_notes(plan, inputs.options, lacks_config)]
+        return cls(files, lacks_weights, list(warnings), notes, loader)
 
 
 def preview_export(summary: ExportSummary, options: ExportOptions, folder: str) -> ExportPreview:

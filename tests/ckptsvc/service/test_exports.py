@@ -135,7 +135,8 @@ def test_a_jobs_archive_holds_its_output(root, client, out):
     job = client.post("/v1/jobs", json={"checkpoints": [id], "reshard": {"world_size": 3}}).json()["id"]
     eventually(lambda: client.get(f"/v1/jobs/{job}").json()["finished_at"])
     ckptsvc.reshard(root / "run/global_step3", out, world_size=3)
-    assert unpacked(client.get(f"/v1/jobs/{job}/items/{id}/export.tar").content) == tree(out)
+    files = {name: content for name, content in tree(out).items() if (out / name).is_file()}
+    assert unpacked(client.get(f"/v1/jobs/{job}/items/{id}/export.tar").content) == files
 
 
 def test_the_server_tells_how_a_download_ended(client, url):

@@ -40,7 +40,7 @@ addEventListener("hashchange", show);
 addEventListener("session-changed", show);
 addEventListener("keydown", (event) => {
   const search = document.querySelector("input[type=search]");
-  if (event.key !== "/" || !search || event.target.matches("input, select")) return;
+  if (event.key !== "/" || !search || event.target.matches("input, select, textarea")) return;
   event.preventDefault();
   search.select();
 });

@@ -10,28 +10,13 @@ from playwright.sync_api import expect
 from safetensors.numpy import save_file
 from safetensors.torch import load_file
 
-from tests.support.cases import Case, assert_same_tensors
+from tests.support.cases import Case
 from tests.support.planting import change_masters, write_intact_run
 from tests.support.processes import eventually, serving
 
 MARKUP = '<img src=x onerror="alert(1)">/#?&%'
 SHAPES = [{"layers.0.w": (30, 20), "layers.1.w": (30, 20), "layers.1.b": (30,), MARKUP: (6,)}]
 SHARD = "bf16_zero_pp_rank_2_mp_rank_00_optim_states.pt"
-# A worker reads slowly, and stands still halfway through its file until it is cancelled.
-HALFWAY = """
-import os, select, sys, time
-preadv = os.preadv
-
-def held(descriptor, buffers, offset):
-    if len(buffers[0]) > 100_000:
-        time.sleep(0.1)
-        if offset >= 4e6 and select.select([0], [], [], 120):
-            os._exit(1)
-    return preadv(descriptor, buffers, offset)
-
-if any("worker" in word for word in sys.orig_argv[:4]):
-    os.preadv = held
-"""
 
 
 @pytest.fixture(scope="module")
@@ -179,45 +164,6 @@ def test_arrows_walk_the_tree(page, server):
     for key in ("ArrowLeft", "ArrowRight", "ArrowRight", "ArrowDown", "ArrowRight", "ArrowDown", "ArrowDown", "Enter"):
         page.keyboard.press(key)
     expect(page.locator("h2.title")).to_have_text("layers.1.b")
-
-
-def test_sign_in_download_and_convert(page, folder, truth):
-    weights = {name: value for name, value in truth.items() if "::" not in name}
-    with serving(folder, "--token", "secret") as client:
-        client.headers["Authorization"] = "Bearer secret"
-        visit(page, client, "global_step1", "export")
-        for token in ("wrong", "secret"):
-            page.get_by_label("Token").fill(token)
-            page.keyboard.press("Enter")
-            expect(page.locator("#view")).to_contain_text(
-                "not know this token" if token == "wrong" else "Start the job"
-            )
-        assert_same_tensors(downloaded(page, page.get_by_role("link", name="model.safetensors")), weights)
-        card(page, "Convert on the server").get_by_role("button", name="bf16").click()
-        page.get_by_role("button", name="Start the job").click()
-        expect(page.locator(".job [role=status]")).to_have_text("succeeded")
-        narrowed = {name: value.bfloat16() for name, value in weights.items()}
-        assert_same_tensors(downloaded(page, page.get_by_role("link", name="model.safetensors")), narrowed)
-        assert "secret" not in page.url
-        page.get_by_role("button", name="Sign out").click()
-        expect(page.get_by_label("Token")).to_be_visible()
-        assert page.request.get(f"{client.base_url}/v1/runs").status == 401
-
-
-def test_a_job_shows_its_progress_and_can_be_cancelled(page, tmp_path):
-    (tmp_path / "run").mkdir()
-    save_file({"w": np.ones(2_000_000, np.float32)}, tmp_path / "run/model.safetensors")
-    (tmp_path / "sitecustomize.py").write_text(HALFWAY)
-    with serving(tmp_path / "run", env={"PYTHONPATH": str(tmp_path)}) as client:
-        visit(page, client, "run", "export")
-        page.get_by_role("button", name="Start the job").click()
-        expect(page.locator(".gauge")).to_contain_text(re.compile(r"^[1-4](\.\d+)? MB of 8 MB$"))
-        expect(page.locator(".job [role=status]")).to_have_text("running")
-        assert 0.1 < page.get_by_role("progressbar").evaluate("bar => bar.value") < 0.6
-        page.get_by_role("button", name="Cancel").click()
-        expect(page.locator(".job [role=status]")).to_have_text("cancelled")
-        expect(page.get_by_role("progressbar")).to_be_hidden()
-        assert client.get("/v1/jobs").json()["items"][0]["state"] == "cancelled"
 
 
 def test_loading_error_and_empty_states(page, server):

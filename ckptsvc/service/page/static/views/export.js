@@ -1,73 +1,56 @@
-// Exporting a step: downloads that are assembled on the fly, or a conversion job on the server.
+// The export form: one aim, some steps and the declared options, for a download or for a job.
 
-import { call, callAll, url } from "../api.js";
+import { call } from "../api.js";
 import { fill, h } from "../dom.js";
-import { bytes, counted } from "../format.js";
-import { session } from "../session.js";
-import { card, load, name, notice, segmented, table } from "../widgets.js";
+import { Loader } from "../loader.js";
+import { card } from "../widgets.js";
+import { AIMS, Choices } from "./export-choices.js";
+import { OptionControls, stepControls } from "./export-controls.js";
+import { ExportResult } from "./export-result.js";
 
-const DTYPES = ["fp32", "bf16", "fp16"];
-
-export function exportView({ item, signal }) {
-  const lacking = `The trainer never stored ${counted(item.missing.length, "weight")} of this model, so these files lack them.`;
-  return [item.missing.length > 0 && notice(lacking), h("div.pair", downloads(item, signal), conversion(item))];
+export function exportView({ item, run, onRun = (callback) => run.then(callback), query, key, signal }) {
+  return new Loader(signal).load([item.version, key], "Looking at what this step holds", async (signal) => {
+    const offer =
+      item.health === "ok" ? await call(["checkpoints", item.id, "aims"], { query: { key }, signal }) : unopened(item);
+    return form(new Choices(item, offer, query, key), onRun, signal);
+  });
 }
 
-function downloads(item, signal) {
-  const body = h("div");
-  const show = (dtype) =>
-    load(body, signal, "Planning the files", async () => {
-      const query = { dtype, allow_missing: item.missing.length > 0 };
-      const files = await callAll(["checkpoints", item.id, "files"], { query, signal });
-      const href = (file) => url(["checkpoints", item.id, "files", file.name], query);
-      const columns = [
-        ["File", (file) => h("a", { href: href(file), download: true }, name(file.name))],
-        ["Size", (file) => bytes(file.size), "number"],
-      ];
-      return table(columns, files.items);
-    });
-  return card("Download", show("fp32"), segmented("Type of the downloaded weights", DTYPES, "fp32", show));
+/** For a step that opens only with one of the options. */
+function unopened({ path, problem }) {
+  const aims = [{ name: "model", options: {} }];
+  if (problem.option !== "allow_missing")
+    aims.push({ name: "state", options: { optimizer: true } }, { name: "resume", options: {} });
+  return { aims, missing: null, warnings: [], source: path };
 }
 
-function conversion(item) {
-  if (session.access !== "write") {
-    return card(
-      "Convert on the server",
-      h("p.muted", "This token may only read. Sign out, and in again with one that may write."),
+function form(choices, onRun, signal) {
+  const steps = h("div");
+  const controls = new OptionControls(choices, signal, () => result.show());
+  const result = new ExportResult(choices, signal, (option) => controls.pointTo(option));
+  const showSteps = () =>
+    fill(
+      steps,
+      stepControls(choices, () => result.show()),
     );
-  }
-  let dtype = "fp32";
-  const choice = (key, label) => h("label.check", h("input", { type: "checkbox", name: key }), label);
-  const complaint = h("div", { role: "alert" });
-  const submit = h("button.primary", "Start the job");
-  const onsubmit = async (event) => {
-    event.preventDefault();
-    const ticked = [...new FormData(event.target).keys()].map((key) => [key, true]);
-    submit.disabled = true;
-    try {
-      await call(["jobs"], {
-        method: "POST",
-        body: { checkpoints: [item.id], options: { dtype, ...Object.fromEntries(ticked) } },
-      });
-      location.hash = "#/jobs";
-    } catch (error) {
-      fill(complaint, notice(error.message, "bad"));
-      submit.disabled = false;
-    }
+  const aim = ({ name }) => {
+    const onchange = () => {
+      choices.chooseAim(name);
+      controls.draw();
+      result.show();
+    };
+    const input = h("input", { type: "radio", name: "aim", checked: name === choices.aim, onchange });
+    return h("label.aim", input, h("strong", AIMS[name].title), h("span", AIMS[name].about));
   };
-  const form = h(
-    "form.stack",
-    { onsubmit },
-    h("p.muted", "Writes a safetensors folder under the server's output root, and goes on if you close this page."),
-    item.states.length > 0 && choice("optimizer", "With the optimizer's state"),
-    item.groups.length > 0 && choice("trainable_only", "Only the trainable parameters"),
-    item.missing.length > 0 && choice("allow_missing", "Even though weights are missing"),
-    complaint,
-    h("div", submit),
-  );
-  return card(
-    "Convert on the server",
-    form,
-    segmented("Type of the converted weights", DTYPES, dtype, (type) => (dtype = type)),
-  );
+  controls.draw();
+  result.show();
+  onRun((run) => {
+    if (signal.aborted || !choices.follow(run)) return;
+    showSteps();
+    result.show();
+  });
+  return [
+    h("div.aims", { role: "radiogroup", "aria-label": "What to export" }, choices.offer.aims.map(aim)),
+    h("div.export", card("Options", h("div.fields", steps, controls.node)), result.node),
+  ];
 }

@@ -1,112 +1,108 @@
-// Conversion jobs, kept current by polling.
+// All jobs, a page at a time, or the one that the URL names: #/jobs/ID. Both are kept current by polling.
 
-import { call, url } from "../api.js";
+import { call } from "../api.js";
 import { fill, h } from "../dom.js";
-import { bytes, counted } from "../format.js";
-import { link } from "../route.js";
-import { session } from "../session.js";
-import { badge, button, empty, failure, loading, name, notice } from "../widgets.js";
+import { Loader, POLL_MILLISECONDS, poll } from "../loader.js";
+import { current } from "../route.js";
+import { button, empty, serverNotice } from "../widgets.js";
+import { isActive, JobCard } from "./job-card.js";
 
-const TONES = { running: "busy", succeeded: "good", failed: "bad", cancelled: "warn" };
-const [BUSY_MILLISECONDS, IDLE_MILLISECONDS] = [500, 3000];
-const JOBS = 50;
-const ITEMS = 20;
-const isActive = (job) => job.state === "queued" || job.state === "running";
+const BUSY_MILLISECONDS = 500;
+const JOBS_ON_A_PAGE = 10;
 
 export function jobsView(signal) {
   document.title = "Jobs · ckptsvc";
-  const message = h("div", loading("Listing the jobs"));
-  const list = h("div.stack");
-  const cards = new Map();
-  const poll = async () => {
-    let pause = IDLE_MILLISECONDS;
-    try {
-      const { items: jobs, next_page_token } = await call(["jobs"], { query: { page_size: JOBS }, signal });
-      for (const job of jobs) cards.set(job.id, (cards.get(job.id) ?? new JobCard(job)).update(job));
-      const nodes = jobs.map((job) => cards.get(job.id).node);
-      // Update it only if needed, so that a button keeps the focus.
-      if (nodes.length !== list.children.length || nodes.some((node, at) => node !== list.children[at]))
-        fill(list, nodes);
-      const none = empty("No jobs yet", "Open a step and choose Download and convert to start one.");
-      fill(message, !jobs.length && none, next_page_token && h("p.muted", `These are the newest ${jobs.length}.`));
-      if (jobs.some(isActive)) pause = BUSY_MILLISECONDS;
-    } catch (error) {
-      fill(message, failure(error));
-    }
-    if (!signal.aborted) setTimeout(poll, pause);
-  };
-  poll();
-  return h("main.page", h("h1", "Jobs"), message, list);
+  const { id } = current();
+  const loader = new Loader(signal);
+  const tokens = [""]; // of the pages up to the one shown
+  const show = () =>
+    loader.reload([id, tokens.at(-1)], "Listing the jobs", (signal) =>
+      id ? oneJob(id, signal) : pageOfJobs(tokens, show, signal),
+    );
+  show();
+  const heading = h("div.bar", h("h1", id ? "Job" : "Jobs"), id && h("a", { href: "#/jobs" }, "All jobs"));
+  return h("main.page", heading, loader.node);
 }
 
-class JobCard {
-  constructor(job) {
-    this.state = h("span", { role: "status" });
-    this.progress = h("progress", { max: 1, "aria-label": "Progress" });
-    this.amount = h("span.muted.number");
-    this.complaint = h("div", { role: "alert" });
-    this.items = h("div.stack");
-    this.cancel = button("Cancel", () => this.requestCancel(job.id));
-    const title = job.items.length === 1 ? name(job.items[0].name) : counted(job.items.length, "checkpoint");
-    const options = Object.entries(job.options)
-      .filter(([, value]) => value === true)
-      .map(([key]) => key.replaceAll("_", " "));
-    const about = [new Date(job.created_at).toLocaleString(), job.options.dtype, ...options]
-      .filter(Boolean)
-      .join(" · ");
-    this.gauge = h("div.gauge", this.progress, this.amount);
-    const header = h(
-      "header",
-      h("div", h("h2", title), h("p.muted", about)),
-      h("div.actions", this.state, this.cancel),
-    );
-    this.node = h("section.card.job", header, this.gauge, this.complaint, this.items);
-  }
-
-  async requestCancel(id) {
-    this.cancel.disabled = true;
+function oneJob(id, signal) {
+  const fetchJobs = async (signal) => {
     try {
-      this.update(await call(["jobs", id, "cancel"], { method: "POST" }));
+      return { items: [await call(["jobs", id], { signal })] };
     } catch (error) {
-      fill(this.complaint, notice(error.message, "bad"));
-      this.cancel.disabled = false;
+      if (error.code === "job_not_found") return { items: [] };
+      throw error;
     }
-  }
-
-  update(job) {
-    const shares = job.items.map((item) => (isActive(item) ? item.bytes_done / (item.bytes_total || 1) : 1));
-    this.progress.value = shares.reduce((sum, share) => sum + share, 0) / shares.length || 0;
-    this.amount.textContent = job.bytes_total ? `${bytes(job.bytes_done)} of ${bytes(job.bytes_total)}` : "waiting";
-    this.gauge.hidden = !isActive(job);
-    this.cancel.hidden = !isActive(job) || session.access !== "write";
-    const states = [job.state, ...job.items.map((item) => item.state)].join();
-    if (states === this.states) return this;
-    this.states = states;
-    fill(this.state, badge(job.state, TONES[job.state]));
-    const shown = job.items.toSorted((a, b) => Boolean(b.problem) - Boolean(a.problem)).slice(0, ITEMS);
-    const rest = job.items.length - shown.length;
-    fill(
-      this.items,
-      shown.map((item) => itemRow(job, item)),
-      rest > 0 && h("p.muted", `and ${rest} more`),
-    );
-    return this;
-  }
+  };
+  return liveList(
+    fetchJobs,
+    signal,
+    ({ items }) => !items.length && empty("This job does not exist", "It may have been deleted."),
+  );
 }
 
-function itemRow(job, item) {
-  const file = ({ name: file, size }) => {
-    const href = url(["jobs", job.id, "items", item.checkpoint, "files", file]);
-    return h("a.button", { href, download: true }, name(file), h("span.muted", bytes(size)));
+function pageOfJobs(tokens, show, signal) {
+  const query = { page_size: JOBS_ON_A_PAGE, page_token: tokens.at(-1) };
+  let next = "";
+  const newer = button("Newer", () => (tokens.pop(), show()));
+  const older = button("Older", () => (tokens.push(next), show()));
+  const pager = h(
+    "nav.pager",
+    { "aria-label": "Pages of jobs" },
+    newer,
+    h("span.muted", `Page ${tokens.length}`),
+    older,
+  );
+  const none =
+    tokens.length > 1
+      ? empty("No older jobs")
+      : empty("No jobs yet", "Open a step and choose “Download and convert” to start one.");
+  const footer = h("div", none, pager);
+  return liveList(
+    (signal) => call(["jobs"], { query, signal }),
+    signal,
+    ({ items, next_page_token }) => {
+      next = next_page_token;
+      none.hidden = items.length > 0;
+      newer.disabled = tokens.length === 1;
+      older.disabled = !next;
+      pager.hidden = newer.disabled && older.disabled;
+      return footer;
+    },
+  );
+}
+
+/** `footerOf` gives what follows the cards, for each answer of `fetchJobs`. */
+async function liveList(fetchJobs, signal, footerOf) {
+  const [complaint, list, footer] = [h("div", { role: "alert" }), h("div.stack"), h("div")];
+  let cards = new Map();
+  let asking = new AbortController();
+  const refresh = async () => {
+    asking.abort(); // an answer from before a job was cancelled or deleted must not bring it back
+    const { signal: own } = (asking = new AbortController());
+    const page = await fetchJobs(AbortSignal.any([signal, own]));
+    own.throwIfAborted();
+    cards = new Map(
+      page.items.map((job) => [job.id, (cards.get(job.id) ?? new JobCard(job, refreshOrSayWhy)).update(job)]),
+    );
+    setChildren(
+      list,
+      [...cards.values()].map(({ node }) => node),
+    );
+    setChildren(footer, [footerOf(page)].filter(Boolean));
+    fill(complaint);
+    return page.items.some(isActive) ? BUSY_MILLISECONDS : POLL_MILLISECONDS;
   };
-  return [
-    job.items.length > 1 &&
-      h("div.bar", h("a", { href: link(item.checkpoint) }, name(item.name)), badge(item.state, TONES[item.state])),
-    item.problem && notice(item.problem.detail, "bad"),
-    item.warnings.map((text) => notice(text)),
-    item.state === "succeeded" && [
-      h("p.muted", "Written to ", name(item.output)),
-      h("div.actions", item.files.map(file)),
-    ],
-  ];
+  const refreshOrSayWhy = () =>
+    refresh().catch((error) => {
+      if (error.name !== "AbortError") fill(complaint, serverNotice(error, "bad"));
+      return POLL_MILLISECONDS;
+    });
+  poll(signal, refreshOrSayWhy, await refresh());
+  return h("div.jobs", complaint, list, footer);
+}
+
+/** Only if they differ, so that a button keeps the focus. */
+function setChildren(parent, nodes) {
+  if (nodes.length !== parent.children.length || nodes.some((node, at) => node !== parent.children[at]))
+    fill(parent, nodes);
 }
