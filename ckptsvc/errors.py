@@ -61,6 +61,13 @@ class NameNotFound(NotFound, KeyError):
     __str__ = Exception.__str__
 
 
+class AmbiguousModel(NotFound):
+    """Internal: `keys` has every choice, where the message gives only the first few."""
+
+    code = "ambiguous_source"
+    keys: tuple[str, ...] = ()
+
+
 class AccessDenied(CkptsvcError):
     code = "access_denied"
 

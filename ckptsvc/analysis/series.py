@@ -9,7 +9,7 @@ import statistics
 import struct
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal, NamedTuple
 
@@ -75,6 +75,7 @@ class Series:
     skipped: list[SkippedStep]
     corrupt: list[str]
     warnings: list[str]
+    paths: list[str] = field(default_factory=list)  # of each of `steps`
 
 
 class StepRange(NamedTuple):
@@ -104,6 +105,7 @@ def follow(
     if not factor > 1:
         raise UsageError(f"{option('jump')} takes a factor above 1, not {factor:g}.", option="jump")
     numbers: list[int] = []
+    paths: list[str] = []
     skipped: list[SkippedStep] = []
     corrupt: list[str] = []
     warnings: dict[str, None] = {}
@@ -120,6 +122,7 @@ def follow(
             errors.append(copy.copy(error))  # without the traceback, which would keep the catalog alive
             continue
         numbers.append(number)
+        paths.append(step.step.path)
         corrupt += stats.corrupt
         warnings |= dict.fromkeys(stats.warnings)
         for row in stats.tensors:
@@ -129,7 +132,7 @@ def follow(
         raise next((error for error in errors if error.code in _NOT_IN_THIS_STEP), errors[-1])
     tracks = Rows(list(points), partial(_unpack, points))
     jumps = sorted((jump for track in tracks for jump in _jumps(track, factor)), key=_report_order)
-    return Series(path, numbers, jumps, tracks, skipped, corrupt, list(warnings))
+    return Series(path, numbers, jumps, tracks, skipped, corrupt, list(warnings), paths)
 
 
 def _within(

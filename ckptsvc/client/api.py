@@ -76,6 +76,10 @@ class Client:
         """The format, the run's settings, sizes and warnings. `keys` has the choices for `key`."""
         return self._json("GET", _url("checkpoints", checkpoint), {"key": key})
 
+    def models(self, checkpoint: str) -> list[Json]:
+        """Each model that was saved at this step, with the `checkpoint` id and the `key` that read it."""
+        return self._all(_url("checkpoints", checkpoint, "models"))
+
     def parameters(self, checkpoint: str, *, key: str | None = None) -> list[Json]:
         """The name, shape, dtype and states of each tensor."""
         return self._all(_url("checkpoints", checkpoint, "parameters"), key=key)

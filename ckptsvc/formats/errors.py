@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from ..errors import DamagedCheckpoint, FilesAbsent, NotFound, Unsupported
+from ..errors import AmbiguousModel, DamagedCheckpoint, FilesAbsent, NotFound, Unsupported
 from ..storage import File
 from ..wording import counted, option, some
 
@@ -50,8 +50,10 @@ def choices(keys: Iterable[str]) -> str:
     return some((option("key", key) for key in keys), 12)
 
 
-def ambiguous_model(path: str, keys: Iterable[str]) -> NotFound:
-    return NotFound(f"{path} holds several models. Choose one: {choices(keys)}.", "ambiguous_source", option="key")
+def ambiguous_model(path: str, keys: Sequence[str]) -> NotFound:
+    error = AmbiguousModel(f"{path} holds several models. Choose one: {choices(keys)}.", option="key")
+    error.keys = tuple(keys)
+    return error
 
 
 def unknown_key(path: str, key: str, keys: Iterable[str]) -> NotFound:

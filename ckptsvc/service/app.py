@@ -24,7 +24,7 @@ from .middleware.access import AccessControl
 from .middleware.limits import RequestLimits
 from .middleware.monitoring import Monitor
 from .registry import Registry
-from .routes import analysis, checkpoints, hub, jobs
+from .routes import analysis, checkpoints, hub, jobs, runs
 from .routes import exports as export_routes
 from .schemas import Status
 from .settings import Settings
@@ -81,6 +81,7 @@ def create_app(settings: Settings) -> FastAPI:
     errors.install(app)
     app.include_router(checkpoints.routes(registry, exports, downloads))
     app.include_router(export_routes.routes(registry, exports, downloads))
+    app.include_router(runs.routes(registry))
     app.include_router(analysis.routes(registry))
     app.include_router(jobs.routes(job_service, downloads))
     app.include_router(hub.routes(registry, exports, downloads))

@@ -14,7 +14,8 @@ from .base_models import served_under_name
 from .downloads import Download
 from .exports import ExportPlans
 from .hub_revisions import ADVICE, HASH_LENGTH, Revision, is_commit
-from .registry import Entry, Registry, Runs
+from .registry import Entry, Registry
+from .runs import Runs
 
 CHECKPOINTS, LATEST = "checkpoints/", "latest/"
 

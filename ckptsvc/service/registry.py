@@ -1,4 +1,4 @@
-"""The steps and runs under the served roots, by id. A step is opened on demand, and again when its files change."""
+"""The steps under the served roots, by id. A step is opened on demand, and again when its files change."""
 
 from __future__ import annotations
 
@@ -13,13 +13,12 @@ import time
 from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
-from ..analysis.runs import RunStep
 from ..descriptions import Summary, summarize
-from ..errors import AccessDenied, CkptsvcError, NotFound, UsageError
-from ..formats import LeftOut, ReadOptions, Source, Step, open_source, runs_of, walk
+from ..errors import AccessDenied, AmbiguousModel, CkptsvcError, NotFound, UsageError
+from ..formats import LeftOut, ReadOptions, Source, Step, keys_in, open_source, walk
 from ..jobs import versions
 from ..options import OPTIONS, ExportOptions, as_tuple
 from ..sorting import natural_key
@@ -34,7 +33,6 @@ _TENSORS_KEPT = 120_000  # in all open catalogs, at over 1 kB each
 _CATALOGS_KEPT = 16
 _HEALTH_CACHE_SIZE = 200_000  # in strings, roughly
 _SIZE_OF_A_SUMMARY = 20
-_RUN_FOLDERS_KEPT = 10_000
 _OPENED_AT_ONCE = 4
 _PAGE_SECONDS = 20
 _RESCAN_COST_SHARE = 0.1
@@ -57,10 +55,10 @@ class Examined:
 
 def checkpoint_id(path: str) -> str:
     """A readable slug and a hash. Both depend only on the real path. Valid as a Hugging Face repository id."""
-    return _id_of(urls.resolved(path))
+    return id_of_real_path(urls.resolved(path))
 
 
-def _id_of(real: str) -> str:
+def id_of_real_path(real: str) -> str:
     slug = re.sub(r"[^A-Za-z0-9_]+", "-", "/".join(real.split(os.sep)[-3:]))[-_LONGEST_SLUG:].strip("-_")
     return f"{slug or 'checkpoint'}-{hashlib.sha256(os.fsencode(real)).hexdigest()[:10]}"
 
@@ -172,6 +170,13 @@ class Registry:
         except CkptsvcError as error:
             return Examined(AccessDenied(str(error), error.code), None)
 
+    def keys(self, entry: Entry) -> Sequence[str]:
+        """The choices for `key`. Empty if there is one model, or if the step does not open."""
+        try:
+            return keys_in(self.store, self.source(entry.id).catalog)
+        except CkptsvcError as error:
+            return error.keys if isinstance(error, AmbiguousModel) else ()
+
     def examined_until_deadline(self, entries: Sequence[Entry]) -> list[Examined]:
         """In the order of the entries. The list ends early if it takes so long that a client could time out."""
         deadline = time.monotonic() + _PAGE_SECONDS
@@ -226,7 +231,7 @@ class Registry:
             return os.fsencode(os.path.basename(root) + path.removeprefix(root)).decode(errors="replace").lstrip("/")
 
         self._left_out[root] = {name(other.path): other.reason for other in left_out}
-        return [Entry(_id_of(store.resolved(step.path)), name(step.path), step) for step in steps]
+        return [Entry(id_of_real_path(store.resolved(step.path)), name(step.path), step) for step in steps]
 
 
 def _size_of_source(source: Source) -> int:
@@ -246,55 +251,3 @@ def _root_folder(root: str) -> str:
         store.listing(urls.split(root)[0])  # the bucket must exist, but the prefix appears with the first save
         return root
     return root if store.is_folder(root) else open_source(store, root).catalog.path
-
-
-@dataclass(frozen=True)
-class Run:
-    id: str
-    name: str
-    path: str
-    entries: list[Entry]
-
-
-class Runs:
-    def __init__(self, registry: Registry) -> None:
-        self._registry = registry
-        self._run_folders: dict[Step, str] = {}
-        self._run_id = lru_cache(_RUN_FOLDERS_KEPT)(checkpoint_id)
-
-    def all(self) -> list[Run]:
-        """In the order of their first steps."""
-        entries = {entry.step: entry for entry in self._registry.entries()}
-        known, registry = self._run_folders, self._registry
-        stores = {root: Snapshot(registry.store, root) for root in registry.roots}
-
-        def run_folder(step: Step) -> str:
-            root = next((root for root in stores if step.path.startswith(f"{root}/")), None)
-            return known.get(step) or step.run_folder(registry.store if root is None else stores[root])
-
-        self._run_folders = folders = {step: run_folder(step) for step in entries}
-        runs = []
-        for run in runs_of((folder, step) for step, folder in folders.items()):
-            first = entries[run.steps[0]]
-            name = first.name.rsplit("/", first.step.path.removeprefix(run.folder).count("/"))[0]
-            name += os.fsencode(run.path.removeprefix(run.folder)).decode(errors="replace")
-            runs.append(Run(self._run_id(run.path), name, run.folder, [entries[step] for step in run.steps]))
-        return sorted(runs, key=lambda run: listing_order(run.entries[0]))
-
-    def get(self, id: str) -> Run:
-        run = next((run for run in self.all() if run.id == id), None)
-        if run is None:
-            raise NotFound(f"No run has the id {id!r}. GET /v1/runs lists them.", "run_not_found")
-        return run
-
-    def step(self, entry: Entry, key: str | None) -> RunStep:
-        return RunStep.of(self._registry.store, entry.step, partial(self._registry.source, entry.id, key))
-
-    def steps(self, run: Run, key: str | None) -> list[RunStep]:
-        """Oldest first."""
-        steps = [self.step(entry, key) for entry in run.entries]
-        return sorted(steps, key=lambda step: -1 if step.number is None else step.number)
-
-    def version(self, step: Step) -> Hashable:
-        """Changes with any write to one of the step's files. It opens none of them."""
-        return step.path, step.stamp(self._registry.store)

@@ -15,7 +15,7 @@ from .parameters import JobOptions, StrictModel
 
 MAX_ITEMS = 10_000  # in one job
 T = TypeVar("T")
-Health = Literal["ok", "incomplete", "damaged", "unsupported", "unreadable"]
+Health = Literal["ok", "incomplete", "damaged", "unsupported", "unreadable", "ambiguous"]
 
 
 class Page(BaseModel, Generic[T]):
@@ -77,6 +77,12 @@ class RunItem(BaseModel):
     id: str
     name: str = Field(description="The path from the served root.")
     checkpoints: list[str] = Field(description="The ids of its steps, in the order of their names.")
+
+
+class ModelItem(BaseModel):
+    name: str
+    checkpoint: str = Field(description="The id. A model in a folder of its own has its own id.")
+    key: str | None
 
 
 class LeftOutItem(BaseModel):

@@ -25,9 +25,9 @@ def run_command(*words, before=None, **options):
 
 
 @contextlib.contextmanager
-def serving(*words, env=None, log=subprocess.DEVNULL, before=None):
+def serving(*words, env=None, log=subprocess.DEVNULL, before=None, port=0):
     """Yields a client, whose `process` is the server. Without --data-dir, its jobs go to a temporary folder."""
-    command = [*_start(before), "serve", *map(str, words), "--port", "0"]
+    command = [*_start(before), "serve", *map(str, words), "--port", str(port)]
     with tempfile.TemporaryDirectory() as state:
         env = os.environ | {"XDG_STATE_HOME": state} | (env or {})
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True, cwd=ROOT, env=env) as process:

@@ -99,6 +99,16 @@ def from_client_state(store: Store, catalog: Catalog, key: str) -> Catalog:
     )
 
 
+def keys_in(store: Store, catalog: Catalog) -> tuple[str, ...]:
+    """`catalog.keys`, or else the models in the client state, which opening a step does not look into."""
+    if catalog.keys:
+        return catalog.keys
+    state_dicts = _state_dicts(read_extras(store, catalog).client_state)
+    # Random states and a trainer's counters are tensors too, but they are no matrices.
+    models = [key for key, tensors in state_dicts.items() if any(len(each.shape) > 1 for each in tensors.values())]
+    return (DEFAULT_KEY, *models) if models else ()
+
+
 def _state_dicts(tree: dict[Any, Any], prefix: str = "") -> dict[str, dict[str, Tensor]]:
     found = {}
     for key, value in tree.items():

@@ -24,9 +24,9 @@ from ...formats import Source
 from ...inspection import JUMP
 from ..parameters import Key, Segment
 from ..problems import RESPONSES
-from ..registry import Entry, Registry, Run, Runs, listing_order
+from ..registry import Entry, Registry
+from ..runs import Run, Runs
 from ..scans import CachedStats, ScanExecutor, StatsByContent, new_result_cache, raise_if_disconnected
-from ..schemas import LeftOutItem, Page, RunItem
 from .paging import PagedReport, Pages, Paging
 
 States = Annotated[list[str], Query(default_factory=list, description="Only these, repeated or with commas.")]
@@ -149,19 +149,6 @@ def routes(registry: Registry) -> APIRouter:
             return size, lambda: DIFF.page(most_changed(results.get(cache_key, None, make), top), paging)
 
         return await scan(request, plan)
-
-    @router.get("/runs")
-    def list_runs(paging: Pages) -> Page[RunItem]:
-        """The steps under the roots, grouped by the folder that their trainer saved to. None is opened."""
-        page, token = paging.page_of(runs.all(), lambda run: listing_order(run.entries[0]), default_size=100)
-        items = [RunItem(id=run.id, name=run.name, checkpoints=[entry.id for entry in run.entries]) for run in page]
-        return Page(items=items, next_page_token=token)
-
-    @router.get("/left-out")
-    def list_left_out(paging: Pages) -> Page[LeftOutItem]:
-        """Safetensors and torch.save files under the roots that are not listed as checkpoints, one for each folder."""
-        page, token = paging.page_of(registry.left_out(), lambda pair: pair[:1], default_size=100)
-        return Page(items=[LeftOutItem(name=name, reason=reason) for name, reason in page], next_page_token=token)
 
     @router.get("/runs/{id}/verify", response_model=RunVerification)
     async def verify_run(request: Request, id: Segment, key: Key = None) -> Response:

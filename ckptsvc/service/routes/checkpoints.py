@@ -8,7 +8,7 @@ from fastapi import APIRouter, Query, Request, Response
 
 from ... import descriptions
 from ...documents import error_fields
-from ...errors import AccessDenied, CkptsvcError, NotFound, Unsupported, UsageError
+from ...errors import AccessDenied, AmbiguousModel, CkptsvcError, NotFound, Unsupported, UsageError
 from ...export.plan import plan_parameter
 from ...options import parse_rows
 from ...reading import UnreadBytes
@@ -17,6 +17,7 @@ from ..exports import ExportPlans
 from ..parameters import ExportQuery, Key, Segment
 from ..problems import RESPONSES
 from ..registry import Entry, Examined, Registry, listing_order
+from ..runs import Runs
 from ..schemas import CheckpointDetail, CheckpointItem, Fault, FileItem, Health, Page
 from .paging import Pages, token_after
 
@@ -27,11 +28,15 @@ _INCOMPLETE = ("shard_missing", "file_empty", "file_cut", "checkpoint_changed")
 
 def routes(registry: Registry, exports: ExportPlans, downloads: DownloadServer) -> APIRouter:
     router = APIRouter(prefix="/v1/checkpoints", responses=RESPONSES)
+    runs = Runs(registry)
 
     @router.get("")
-    def list_checkpoints(paging: Pages) -> Page[CheckpointItem]:
+    def list_checkpoints(
+        paging: Pages, run: Annotated[str | None, Query(description="Only the steps of the run with this id.")] = None
+    ) -> Page[CheckpointItem]:
         """Every step under the roots, in the order of their paths and numbers. Only those on the page are opened."""
-        entries, token = paging.page_of(registry.entries(), listing_order, default_size=100)
+        listed = registry.entries() if run is None else runs.get(run).entries
+        entries, token = paging.page_of(listed, listing_order, default_size=100)
         found = registry.examined_until_deadline(entries)
         if len(found) < len(entries):
             token = token_after(listing_order(entries[len(found) - 1]))
@@ -114,13 +119,16 @@ def routes(registry: Registry, exports: ExportPlans, downloads: DownloadServer) 
 def _describe(entry: Entry, examined: Examined) -> dict[str, Any]:
     found, path = examined.health, entry.step.path.encode(errors="replace").decode()
     about = {"id": entry.id, "name": entry.name, "path": path, "version": examined.version}
+    named_step = next(iter(entry.step.named_numbers), None)
     if not isinstance(found, CkptsvcError):
-        return asdict(found) | about | {"health": "ok"}
+        return asdict(found) | about | {"health": "ok", "step": named_step if found.step is None else found.step}
     error = Fault(detail=str(found), **error_fields(found))
-    return about | {"health": _health(found), "problem": error, "step": next(iter(entry.step.named_numbers), None)}
+    return about | {"health": _health(found), "problem": error, "step": named_step}
 
 
 def _health(error: CkptsvcError) -> Health:
+    if isinstance(error, AmbiguousModel):
+        return "ambiguous"
     if isinstance(error, Unsupported):
         return "unsupported"
     if isinstance(error, AccessDenied):

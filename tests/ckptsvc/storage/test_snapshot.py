@@ -11,7 +11,8 @@ from ckptsvc.formats import walk
 from ckptsvc.jobs import watch
 from ckptsvc.jobs.batch import Batch
 from ckptsvc.options import ExportOptions
-from ckptsvc.service.registry import Registry, Runs
+from ckptsvc.service.registry import Registry
+from ckptsvc.service.runs import Runs
 from ckptsvc.storage import Store, snapshot
 from ckptsvc.storage.snapshot import Snapshot
 from tests.support.buckets import s3_server

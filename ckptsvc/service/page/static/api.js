@@ -27,12 +27,16 @@ export async function send(href, { headers, ...options } = {}) {
   const sent = token.get();
   let response;
   try {
-    response = await fetch(href, { ...options, headers: { ...(sent && { Authorization: `Bearer ${sent}` }), ...headers } });
+    response = await fetch(href, {
+      ...options,
+      headers: { ...(sent && { Authorization: `Bearer ${sent}` }), ...headers },
+    });
   } catch (error) {
     throw options.signal?.aborted ? error : unreachable();
   }
   if (response.ok) return response;
-  if (response.status === 401 && href !== url(["session"]) && sent === token.get()) dispatchEvent(new Event("signed-out"));
+  if (response.status === 401 && href !== url(["session"]) && sent === token.get())
+    dispatchEvent(new Event("signed-out"));
   const { code, detail, option } = await response.json().catch(() => ({}));
   if (!code && response.status > 501) throw unreachable(); // from a proxy
   throw new Problem(response.status, code, detail ?? `The server answered ${response.status}.`, option);

@@ -22,6 +22,28 @@ function scaled(value, units) {
 export const bytes = (size) => scaled(size, [" B", " kB", " MB", " GB", " TB"]);
 export const compact = (count) => scaled(count, ["", "K", "M", "B", "T"]);
 
+const FORMATS = {
+  dcp: "DCP",
+  deepspeed: "DeepSpeed",
+  megatron: "Megatron",
+  native: "ckptsvc runtime",
+  torch: "torch.save",
+};
+export const formatName = (format) => FORMATS[format] ?? format;
+
+/** The axes along which there is more than one rank. None if all ranks are data parallel. */
+export function axesOf(mesh) {
+  const axes = Object.keys(mesh).filter((axis) => mesh[axis] > 1);
+  return axes.length === 1 && ["data", "fsdp"].includes(axes[0]) ? [] : axes;
+}
+
+export const meshText = (mesh) =>
+  axesOf(mesh)
+    .map((axis) => `${axis} ${mesh[axis]}`)
+    .join(" × ");
+/** Under model parallelism, DeepSpeed and the runtime number only the data-parallel ranks. */
+export const rankNoun = (item) => (item.rank_count === item.world_size ? "rank" : "data rank");
+
 /** Control and direction characters could disguise one name as another, so they are spelled out. */
 export const escaped = (text) => text.replace(/\p{C}/gu, (sign) => `\\u{${sign.codePointAt(0).toString(16)}}`);
 

@@ -45,6 +45,29 @@ export class Loader {
     }
   }
 
+  /**
+   * As `load`, for data that may change while it is shown. `get` is polled, and `draw` gets the first answer and each
+   * that differs. It may update a node in place and return it again.
+   */
+  watch(key, label, get, draw) {
+    return this.load(key, label, async (signal) => {
+      let answer = await get(signal);
+      signal.throwIfAborted();
+      poll(signal, async () => {
+        const next = await get(signal);
+        if (signal.aborted || JSON.stringify(next) === JSON.stringify(answer)) return;
+        const content = draw((answer = next));
+        if (content !== this.node.firstChild) fill(this.node, content);
+      });
+      return draw(answer);
+    });
+  }
+
+  /** Changes the label, if the content is still loading. */
+  progress(label) {
+    this.node.querySelector(":scope > .loading")?.lastChild.replaceWith(label);
+  }
+
   /** Shows content that needs no request. Returns a signal that aborts when it is replaced. */
   show(key, content) {
     this.#current.abort();

@@ -19,13 +19,16 @@ async function show() {
   document.getElementById("nav-runs").setAttribute("aria-current", route.section === "jobs" ? "false" : "page");
   document.getElementById("nav-jobs").setAttribute("aria-current", route.section === "jobs" ? "page" : "false");
   try {
-    if (!session.access) fill(view, loading("Connecting"));
-    const admitted = session.access || (await refresh({ quietly: true }));
+    const isKnown = session.access || session.tokens;
+    if (!isKnown) fill(view, loading("Connecting"));
+    const admitted = isKnown ? session.access : await refresh({ quietly: true });
     if (signal.aborted) return;
     const content = admitted ? viewOf(route, signal) : signInForm();
     if (view.firstChild !== content) fill(view, content); // an unchanged view keeps its focus and scroll position
   } catch (error) {
-    if (!signal.aborted) fill(view, failure(error, show));
+    if (signal.aborted) return;
+    fill(view, failure(error, show));
+    addEventListener("reconnected", show, { signal });
   }
 }
 

@@ -98,7 +98,8 @@ export function signInForm() {
       complain(error);
     }
   };
-  const remains = "You are signed out. The server did not answer, so download links work in this browser until it does.";
+  const remains =
+    "You are signed out. The server did not answer, so download links work in this browser until it does.";
   queueMicrotask(() => input.focus());
   return h(
     "main.gate",

@@ -2,6 +2,7 @@
 
 import { fill, h } from "./dom.js";
 import { escaped, integer } from "./format.js";
+import { following, parameterLink } from "./route.js";
 import { inPageWords } from "./wording.js";
 
 const ROWS_AT_ONCE = 100;
@@ -11,6 +12,8 @@ export function card(title, body, ...actions) {
 }
 
 export const name = (text) => h("span.name", escaped(text));
+export const parameterAnchor = (id, parameter, state) =>
+  following(() => parameterLink(id, parameter, state), h("a", name(parameter)));
 export const badge = (text, tone) => h("span.badge", { class: tone }, text);
 export const notice = (text, tone = "warn") => h("p.notice", { class: tone }, escaped(text));
 /** A problem or a warning from the server. */
@@ -27,7 +30,7 @@ export const loading = (label) => h("div.state.loading", { role: "status" }, h("
 /** A notice of a report's failed checksums. Its statistics are then not reliable. */
 export function corruption({ corrupt: [first, ...rest] }) {
   const others = rest.length ? ` So do ${integer(rest.length)} more. The overview's Health lists them.` : "";
-  return first && notice(first + others, "bad");
+  return first && serverNotice(first + others, "bad");
 }
 
 export function failure(error, retry) {

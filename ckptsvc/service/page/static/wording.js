@@ -7,6 +7,7 @@ const NAMES = Object.keys(DECLARED).join("|");
 const OPTION = new RegExp(`\`(${NAMES})\`|(?<=^|[ (&])(${NAMES})=([^\\s&]*[^\\s&.,;:)])(&?)`, "g");
 // Advice that only a program or a terminal can follow.
 const ADVICE_FOR_PROGRAMS = /(^|[ (`])(--[a-z]|\/v1\/|\/parameters route|\/openapi\.json|ckptsvc [a-z]+`|tag=|`(tag|states)`)/;
+const SHARD_FOLDERS = "add their folders with `shard_dirs`"; // the page opens a step from one folder
 const BY_CODE = {
   unauthorized: "Sign in again.",
   read_only_token: "This token may only read. Sign out, and sign in with one that may write.",
@@ -17,7 +18,8 @@ const BY_CODE = {
 /** The text of an error from `call`, of a `problem` inside an answer, of a finding, or of a warning. */
 export function inPageWords(said) {
   if (Object.hasOwn(BY_CODE, said.code)) return BY_CODE[said.code];
-  const [cause, ...rest] = (said.detail ?? said.message ?? said).split(/(?<=\.) (?=[A-Z`/])/);
+  const text = (said.detail ?? said.message ?? said).replace(SHARD_FOLDERS, "copy them into its folder");
+  const [cause, ...rest] = text.split(/(?<=\.) (?=[A-Z`/])/);
   const kept = [cause, ...rest.filter((sentence) => !ADVICE_FOR_PROGRAMS.test(sentence))];
   return kept.join(" ").replace(OPTION, (_, bare, name, value, more) => {
     const { label } = DECLARED[bare ?? name];

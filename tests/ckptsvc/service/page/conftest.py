@@ -30,8 +30,9 @@ def browser():
 @pytest.fixture
 def page(browser):
     """Fails the test if a script throws, or if anything is asked of another host."""
-    page = browser.new_page(viewport={"width": 1280, "height": 900}, color_scheme="light")
-    page.set_default_timeout(60_000)
+    context = browser.new_context(viewport={"width": 1280, "height": 900}, color_scheme="light")
+    context.set_default_timeout(60_000)
+    page = context.new_page()
     complaints = []
     page.on("pageerror", complaints.append)
     page.on("console", lambda message: "Content Security Policy" in message.text and complaints.append(message.text))

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 from safetensors.numpy import save_file
-from safetensors.torch import load_file
 
+from tests.support.browsing import card, downloaded, visit
 from tests.support.cases import Case
 from tests.support.planting import change_masters, write_intact_run
 from tests.support.processes import eventually, serving
@@ -43,21 +43,6 @@ def truth(folder):
 def server(folder, truth):
     with serving(folder) as client:
         yield client
-
-
-def visit(page, client, name=None, view="overview"):
-    found = [item["id"] for item in client.get("/v1/checkpoints").json()["items"] if name and name in item["name"]]
-    page.goto(f"{client.base_url}/#/" + (f"c/{found[0]}/{view}" if name else ""))
-
-
-def card(page, title):
-    return page.locator(".card", has=page.get_by_role("heading", name=title, exact=True))
-
-
-def downloaded(page, link):
-    with page.expect_download() as download:
-        link.click()
-    return load_file(download.value.path())
 
 
 def test_from_the_runs_to_the_nan(page, server):
@@ -100,7 +85,8 @@ def test_a_parameter_is_drawn_and_its_link_can_be_shared(page, server, truth):
 
 def test_column_pieces_stand_side_by_side(page, server):
     visit(page, server, "split", "parameter?name=model.layers.0.self_attn.o_proj.weight")
-    expect(page.locator(".fragments text")).to_contain_text(["mp_rank_00", "mp_rank_01"])
+    expect(page.locator(".fragments text")).to_contain_text(["data 0, tensor 0", "data 0, tensor 1"])
+    expect(page.locator(".caption").first).to_contain_text("On 2 of 4 ranks (data 2 \N{MULTIPLICATION SIGN} tensor 2)")
     left, right = (piece.bounding_box() for piece in page.locator(".fragments rect").all())
     assert (right["x"], right["y"]) == pytest.approx((left["x"] + left["width"], left["y"]))
 
@@ -132,11 +118,11 @@ def test_names_stay_text(page, server):
 def test_a_diff_by_layer(page, server):
     visit(page, server, "global_step3", "compare")
     expect(page.locator(".tiles")).to_contain_text("1 of 4")
-    expect(page.locator(".tiles .name")).to_have_text("layers.1")
+    expect(page.locator(".tiles .name")).to_have_text("layers.1.w")
     page.locator("summary", has_text="layers.1").press("Enter")
     expect(page.get_by_role("row", name="layers.1.w").get_by_role("cell").nth(1)).to_have_text("200")
     visit(page, server, "global_step2", "compare")
-    expect(page.locator("main")).to_contain_text("Equal: all 4 tensors")
+    expect(page.locator("main")).to_contain_text("Equal: no value differs in 4 tensors")
 
 
 def test_fifty_thousand_tensors_by_keyboard(page, tmp_path):

@@ -2,13 +2,14 @@
 
 import { h, responsive, svg, withTip } from "../dom.js";
 import { figure, integer } from "../format.js";
+import { following } from "../route.js";
 import { scaleOf, stateColor } from "./palette.js";
 
 const HEIGHT = 150;
 const MARGIN = { left: 58, right: 28, top: 22, bottom: 22 };
 const LABEL_WIDTH = 56;
 
-export function trend({ points, state }, jumps, currentStep, linkTo) {
+export function trend({ points, state }, jumps, currentStep, linkTo, rankNoun) {
   const scale = scaleOf(points.map((point) => point.norm));
   const [first, last] = [points[0].step, points.at(-1).step];
   const valueAt = (share) =>
@@ -54,21 +55,25 @@ export function trend({ points, state }, jumps, currentStep, linkTo) {
 
   function mark(point, [cx, cy], jump) {
     const change = jump?.factor === null ? "not finite" : jump && `${jump.figure} ×${figure(jump.factor)}`;
+    const on = (rank) => (rank === null ? "" : ` on ${rankNoun} ${rank}`);
     const lines = [
       `step ${integer(point.step)}`,
       `norm ${figure(point.norm, 5)}`,
-      `peak ${figure(point.peak)}${point.peak_rank === null ? "" : ` on rank ${point.peak_rank}`}`,
-      point.non_finite_count > 0 && `${integer(point.non_finite_count)} not finite`,
+      `peak ${figure(point.peak)}${on(point.peak_rank)}`,
+      point.non_finite_count > 0 && `${integer(point.non_finite_count)} not finite${on(point.non_finite_rank)}`,
       change,
     ].filter(Boolean);
     const node = svg(
       "a.point",
-      { href: linkTo(point.step), class: (jump || point.non_finite_count > 0) && "jump", "aria-label": lines.join(", ") },
+      { class: (jump || point.non_finite_count > 0) && "jump", "aria-label": lines.join(", ") },
       svg("circle.reach", { cx, cy, r: 12 }),
       point.step === currentStep && svg("circle.here", { cx, cy, r: 8 }),
       svg("circle.spot", { cx, cy, r: 4 }),
       change && svg("text", { x: cx - 12, y: cy - 8, "text-anchor": "end" }, change),
     );
-    return withTip(node, () => [h("strong", lines[0]), ...lines.slice(1)]);
+    return withTip(
+      following(() => linkTo(point.step), node),
+      () => [h("strong", lines[0]), ...lines.slice(1)],
+    );
   }
 }

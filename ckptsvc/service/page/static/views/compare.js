@@ -1,149 +1,86 @@
-// What changed between two steps, layer by layer.
+// Choosing what a step is compared with: another step, or another model of the same step.
 
-import { callAll } from "../api.js";
-import { heatColor, heatLegend, scaleOf } from "../charts/palette.js";
-import { fill, h, keepsFocus, withTip } from "../dom.js";
-import { counted, escaped, figure, integer, shape, stepLabel } from "../format.js";
-import { loadRuns } from "../registry.js";
-import { link, parameterLink, remember } from "../route.js";
-import { badge, card, corruption, empty, facts, load, name, notice, paginated, segmented, table } from "../widgets.js";
+import { call, callAll } from "../api.js";
+import { fill, h, keepsFocus } from "../dom.js";
+import { escaped, stepLabel } from "../format.js";
+import { LargeRead } from "../large-read.js";
+import { Loader } from "../loader.js";
+import { loadRuns, opens, versionOf } from "../registry.js";
+import { linkWithChoices, remember } from "../route.js";
+import { empty, failure, segmented } from "../widgets.js";
+import { diffReport } from "./diff-report.js";
 
-const MAX_CELLS = 32;
-
-export async function compareView({ item, run: pending, query, signal }) {
-  const [run, runs] = [await pending, await loadRuns()];
-  const usable = (steps) => steps.filter((step) => step.health === "ok" && step.id !== item.id);
-  const siblings = usable(run?.steps ?? []);
-  const other = query.with ?? (siblings.findLast((step) => step.step < item.step) ?? siblings[0])?.id;
+export async function compareView({ item, key, run: pending, onRun, query, signal }) {
+  let [run, { items: models }] = await Promise.all([pending, callAll(["checkpoints", item.id, "models"], { signal })]);
+  signal.throwIfAborted();
+  const others = (run) => run?.steps.filter((step) => opens(step) && step.id !== item.id) ?? [];
+  const before = others(run).findLast((step) => step.step < item.step) ?? others(run)[0];
+  const other = query.with
+    ? { with: query.with, with_key: query.with_key }
+    : before && { with: before.id, with_key: key };
+  if (other) remember(other); // so that a shared link still compares the same steps later
   const state = item.states.includes(query.state) ? query.state : "weight";
-  const go = (changes) => (location.hash = link(item.id, "compare", { ...query, with: other, ...changes }));
-  const option = (owner) => (step) => {
-    const label = owner.id === run?.id ? stepLabel(step) : `${stepLabel(step)} of ${escaped(owner.name)}`;
-    return h("option", { value: step.id, selected: step.id === other }, label);
+  const go = (changes) => (location.hash = linkWithChoices(item.id, "compare", changes));
+
+  let runs = [];
+  const picker = h("select", { id: "other", onchange: ({ target }) => go(target.selectedOptions[0].choice) });
+  const option = (label, id, key) => {
+    const selected = id === other?.with && (key || null) === (other.with_key || null);
+    return Object.assign(h("option", { selected }, label), { choice: { with: id, with_key: key } });
   };
-  const groups = runs.filter((run) => usable(run.steps).length);
-  if (!groups.length) return empty("Nothing to compare with", "This is the only step that opens.");
-  const picker = h(
-    "select",
-    { id: "other", onchange: (event) => go({ with: event.target.value }) },
-    !other && h("option", { value: "" }, "Choose a step"),
-    groups.map((run) => h("optgroup", { label: escaped(run.name) }, usable(run.steps).map(option(run)))),
-  );
-  const states = segmented("State", ["weight", ...item.states], state, (state) => go({ state }));
-  const body = h("div.stack");
-  if (!other) fill(body, empty("Choose a step to compare with"));
-  else {
-    if (!signal.aborted) remember({ with: other }); // so that a shared link still compares the same steps later
-    load(body, signal, "Reading both steps", async () => {
-      const diff = await callAll(["checkpoints", other, "diff", item.id], { query: { states: state }, signal });
-      return report(item, diff);
-    });
-  }
-  const choice = h("div.actions", h("label", { for: "other" }, "Changes since"), keepsFocus("other", picker));
-  return [h("div.bar", choice, item.states.length > 0 && keepsFocus("state", states)), body];
-}
-
-/** A name up to its first number, such as model.layers.3, or else its module. */
-function layerOf(tensor) {
-  return tensor.match(/^(.*?\.)??\d+(?=\.)/s)?.[0] ?? (tensor.replace(/\.[^.]*$/s, "") || tensor);
-}
-
-function summed(rows) {
-  const total = (key) => Math.sqrt(rows.reduce((sum, row) => sum + (row[key] ?? 0) ** 2, 0));
-  const [distance, norm] = [total("distance"), total("norm_a")];
-  return {
-    relative: distance ? (norm ? distance / norm : null) : 0,
-    largest: rows.reduce((most, row) => Math.max(most, row.max_abs ?? 0), 0),
-    changed: rows.filter((row) => !row.equal).length,
-    nonFinite: rows.reduce((sum, row) => sum + (row.non_finite_count ?? 0), 0),
-  };
-}
-
-function report(item, diff) {
-  const layers = [...Map.groupBy(diff.items, (row) => layerOf(row.name))].map(([layer, rows]) => ({
-    layer,
-    rows,
-    ...summed(rows),
-  }));
-  const all = summed(diff.items);
-  const most = layers.reduce((most, layer) => Math.max(most, layer.relative ?? 0), 0);
-  const top = layers.find((layer) => layer.nonFinite) ?? (most > 0 && layers.find((layer) => layer.relative === most));
-  const scale = scaleOf(diff.items.map((row) => row.relative));
-  const list = h("div.layers");
-  const more = paginated(list, layers, (layer) => layerRow(item, layer, most, scale));
-  const head = h(
-    "div.layer.head",
-    ["Layer", "Its tensors", "Relative change", "", "Largest"].map((text) => h("span", text)),
-  );
-  const reshaped = diff.items.filter((row) => `${row.shape_a}${row.dtype_a}` !== `${row.shape_b}${row.dtype_b}`);
-  const structure = [
-    ...diff.only_in_a.map((only) => ({ ...only, change: "only in the other step" })),
-    ...diff.only_in_b.map((only) => ({ ...only, change: "only in this step" })),
-    ...reshaped.map((row) => ({
-      ...row,
-      change: `${shape(row.shape_a)} ${row.dtype_a} → ${shape(row.shape_b)} ${row.dtype_b}`,
-    })),
-  ];
-  const tiles = [
-    ["Tensors changed", `${integer(all.changed)} of ${integer(diff.items.length)}`],
-    ["Relative change", figure(all.relative)],
-    ["Largest difference", figure(all.largest)],
-    top && ["Changed most", name(top.layer)],
-  ];
-  return [
-    corruption(diff),
-    diff.warnings.map((text) => notice(text)),
-    diff.equal
-      ? notice(`Equal: all ${counted(diff.items.length, "tensor")} hold the same values.`, "good")
-      : facts(tiles, "tiles"),
-    structure.length > 0 &&
-      card(
-        "Names, shapes and types",
-        table(
-          [
-            ["Tensor", (row) => name(row.name)],
-            ["Change", (row) => row.change],
-          ],
-          structure,
+  const group = (label, options) => options.length > 0 && h("optgroup", { label: escaped(label) }, options);
+  const isShown = (model) => model.checkpoint === item.id && [null, item.key ?? "model"].includes(model.key);
+  const drawPicker = () => {
+    const ofStep = models.filter((model) => !isShown(model));
+    const foreign = (owner) => (step) => option(`${stepLabel(step)} of ${escaped(owner.name)}`, step.id);
+    fill(
+      picker,
+      run &&
+        group(
+          run.name,
+          others(run).map((step) => option(stepLabel(step), step.id, key)),
         ),
+      group(
+        "This step",
+        ofStep.map((model) => option(escaped(model.name), model.checkpoint, model.key)),
       ),
-    layers.length > 0 && card("By layer", [head, list, more], !diff.equal && heatLegend(scale)),
+      runs.filter(({ id }) => id !== run?.id).map((owner) => group(owner.name, others(owner).map(foreign(owner)))),
+    );
+    if (!picker.querySelector("[selected]"))
+      picker.prepend(h("option", { selected: true, disabled: true }, "Choose a step"));
+  };
+  onRun((changed) => drawPicker((run = changed)));
+  // Not awaited, because it opens every step on the server.
+  loadRuns(signal).then(
+    (all) => drawPicker((runs = all)),
+    () => {},
+  );
+
+  const states = segmented("State", ["weight", ...item.states], state, (state) => go({ state }));
+  const choice = h("div.actions", h("label", { for: "other" }, "Changes since"), keepsFocus("other", picker));
+  return [
+    h("div.bar", choice, item.states.length > 0 && keepsFocus("state", states)),
+    other ? comparison(item, key, other, state, signal) : empty("Choose a step to compare with"),
   ];
 }
 
-/** Sorts non-finite values first, then changes from zero or of shape, then by relative change. */
-const severity = (row) => (row.non_finite_count ? Number.MAX_VALUE : (row.relative ?? Number.MAX_VALUE / 2));
-
-function layerRow(item, { layer, rows: inOrder, relative, largest, nonFinite }, most, scale) {
-  // If a layer has too many tensors to draw, show those that changed most.
-  const rows = inOrder.length > MAX_CELLS ? inOrder.toSorted((a, b) => severity(b) - severity(a)) : inOrder;
-  const cell = (row) => {
-    const background = row.non_finite_count
-      ? "var(--not-finite)"
-      : row.relative
-        ? heatColor(scale.share(row.relative))
-        : "var(--line)";
-    return withTip(h("i", { style: { background } }), () => [
-      name(row.name),
-      `relative change ${figure(row.relative)}`,
-    ]);
-  };
-  const columns = [
-    ["Tensor", (row) => h("a", { href: parameterLink(item.id, row.name, row.state) }, name(row.name))],
-    ["Differing", (row) => (row.differing_count === null ? "another shape" : integer(row.differing_count)), "number"],
-    ["Largest", (row) => figure(row.max_abs), "number"],
-    ["Relative", (row) => figure(row.relative), "number"],
-    ["Cosine", (row) => row.cosine?.toFixed(6), "number"],
-  ];
-  const summary = h(
-    "summary.layer",
-    name(layer),
-    h("span.cells", rows.slice(0, MAX_CELLS).map(cell), rows.length > MAX_CELLS && "…"),
-    h("span.meter", h("i", { style: { width: `${most ? (100 * (relative ?? most)) / most : 0}%` } })),
-    h("span.number", nonFinite ? badge("not finite", "bad") : relative === null ? "from zero" : figure(relative)),
-    h("span.number", figure(largest)),
-  );
-  const details = h("details", summary);
-  details.addEventListener("toggle", () => details.append(table(columns, rows)), { once: true });
-  return details;
+function comparison(item, key, other, state, signal) {
+  const read = new LargeRead(signal, {
+    offer: "Compare the two, tensor by tensor.",
+    action: "Compare",
+    label: "Reading both steps",
+    costOf: (step) => ({ size: Math.min(step.size, 4 * step.element_count), tensor_count: step.tensor_count / 2 }),
+  });
+  const open = (signal) =>
+    call(["checkpoints", other.with], { query: { key: other.with_key }, signal }).catch((error) =>
+      error.code === "checkpoint_not_found" ? null : Promise.reject(error),
+    );
+  return new Loader(signal).watch([other], "Opening the other step", open, (found) => {
+    if (!found) return empty("The other step no longer exists", "Its trainer may have pruned it. Choose another.");
+    if (found.problem) return failure(found.problem);
+    return read.load([found, item], [state, versionOf(found)], async (signal) => {
+      const query = { states: state, key_a: other.with_key, key_b: key };
+      return diffReport(item, await callAll(["checkpoints", found.id, "diff", item.id], { query, signal }));
+    });
+  });
 }

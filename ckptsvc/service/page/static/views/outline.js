@@ -3,9 +3,25 @@
 const numel = (row) => row.shape.reduce((product, size) => product * size, 1);
 const group = (path, label) => ({ path, label, children: [], groups: new Map(), size: 0 });
 
+const byNumbers = new Intl.Collator("en", { numeric: true }).compare;
+
+/** Names that differ only in their numbers go together, 2 before 10. Otherwise the model's order is kept. */
+export function inLayerOrder(items, nameOf) {
+  const alike = Map.groupBy(items, (item) => nameOf(item).replace(/\d+/g, "0"));
+  return [...alike.values()].flatMap((group) => group.sort((a, b) => byNumbers(nameOf(a), nameOf(b))));
+}
+
+function childrenOf(node) {
+  if (node.ordered?.length !== node.children.length) node.ordered = inLayerOrder(node.children, (child) => child.label);
+  return node.ordered;
+}
+
+const leavesOf = (node) => (node.children ? childrenOf(node).flatMap(leavesOf) : node);
+
 export class Outline {
   root = group("", "");
   leaves = [];
+  #ordered = [];
 
   /** Adds the rows that it has not seen yet. */
   extend(rows) {
@@ -30,7 +46,7 @@ export class Outline {
   lines(open) {
     const lines = [];
     const visit = (parent, depth) => {
-      for (let node of parent.children) {
+      for (let node of childrenOf(parent)) {
         let label = node.label;
         while (node.children?.length === 1) label += `.${(node = node.children[0]).label}`;
         lines.push({ node, label, depth });
@@ -44,7 +60,8 @@ export class Outline {
   /** The parameters whose names contain every word of the text. */
   matches(text) {
     const words = text.toLowerCase().split(/[\s*]+/);
-    const found = this.leaves.filter((leaf) => words.every((word) => leaf.lower.includes(word)));
+    if (this.#ordered.length !== this.leaves.length) this.#ordered = leavesOf(this.root);
+    const found = this.#ordered.filter((leaf) => words.every((word) => leaf.lower.includes(word)));
     return found.map((node) => ({ node, label: node.path, depth: 0 }));
   }
 }

@@ -1,92 +1,83 @@
-// Every run, with its steps and their health.
+// Every run, and the files that are not listed. The view follows the server's folders while it is open.
 
-import { call } from "../api.js";
+import { callAll } from "../api.js";
 import { fill, h } from "../dom.js";
-import { bytes, compact, counted, escaped, integer, stepLabel } from "../format.js";
-import { healthOf, loadRuns, verifications } from "../registry.js";
-import { link } from "../route.js";
-import { button, empty, load, loading, name, notice, paginated } from "../widgets.js";
+import { bytes, counted, integer } from "../format.js";
+import { Loader } from "../loader.js";
+import { loadRuns } from "../registry.js";
+import { button, empty, name, table } from "../widgets.js";
+import { RunCard } from "./run-card.js";
+
+const RUNS_AT_ONCE = 100;
 
 export function runsView(signal) {
   document.title = "Runs · ckptsvc";
-  const list = async () => {
-    const onProgress = (done, total) =>
-      done < total && fill(body, loading(`Opened ${integer(done)} of ${counted(total, "step")}`));
-    const runs = await loadRuns({ fresh: true, onProgress });
-    if (!runs.length) {
-      const cure = "Steps appear here as soon as a trainer saves them under a folder that this server was given.";
-      return empty(
-        "No checkpoints yet",
-        cure,
-        button("Look again", () => load(body, signal, "Looking for runs", list)),
-      );
-    }
-    const cards = h("div.stack");
-    const show = (text) => {
-      const found = runs.filter((run) => run.name.toLowerCase().includes(text.trim().toLowerCase()));
-      const stack = h("div.stack");
-      const more = paginated(stack, found, (run) => runCard(run, signal));
-      fill(cards, found.length ? [stack, more] : empty("No run has that in its name"));
-    };
-    show("");
+  const [loader, list] = [new Loader(signal), new RunList(signal)];
+  const onProgress = (done, total) =>
+    done < total && loader.progress(`Opened ${integer(done)} of ${counted(total, "step")}`);
+  const get = async (signal) => ({
+    runs: await loadRuns(signal, onProgress),
+    leftOut: (await callAll(["left-out"], { signal })).items,
+  });
+  return h(
+    "main.page",
+    h("h1", "Runs"),
+    loader.watch([], "Looking for runs", get, (found) => list.update(found)),
+  );
+}
+
+class RunList {
+  cards = new Map();
+  limit = RUNS_AT_ONCE;
+  totals = h("p.muted");
+  search = h("input", {
+    type: "search",
+    placeholder: "Find a run",
+    "aria-label": "Find a run",
+    oninput: () => this.draw(),
+  });
+  bar = h("div.bar", this.totals, this.search);
+  list = h("div.stack");
+  more = button("Show more runs", () => this.draw((this.limit += RUNS_AT_ONCE)), "more");
+  leftOut = h("details.card");
+  node = h("div.stack", this.bar, this.list, this.more, this.leftOut);
+
+  constructor(signal) {
+    this.signal = signal;
+  }
+
+  update({ runs, leftOut }) {
+    this.runs = runs;
     const steps = runs.flatMap((run) => run.steps);
     const size = steps.reduce((sum, step) => sum + (step.size ?? 0), 0);
-    const oninput = (event) => show(event.target.value);
-    const search = h("input", { type: "search", placeholder: "Find a run", "aria-label": "Find a run", oninput });
-    const totals = [counted(runs.length, "run"), counted(steps.length, "step"), bytes(size)].join(" · ");
-    return [h("div.bar", h("p.muted", totals), search), cards];
-  };
-  const body = h("div.stack");
-  return h("main.page", h("h1", "Runs"), load(body, signal, "Looking for runs", list));
-}
-
-function settingsOf(item) {
-  const stage = item.stage !== null && `ZeRO stage ${item.stage}`;
-  return [item.format, stage, item.world_size && counted(item.world_size, "rank"), item.precision].filter(Boolean);
-}
-
-function runCard(run, signal) {
-  const newest = run.steps.findLast((step) => step.health === "ok");
-  const about = newest && [`${compact(newest.element_count)} parameters`, ...settingsOf(newest)].join(" · ");
-  const steps = h("ol.steps");
-  const outcome = h("div");
-  const showSteps = () =>
+    this.totals.textContent = [counted(runs.length, "run"), counted(steps.length, "step"), bytes(size)].join(" · ");
+    this.bar.hidden = !runs.length;
+    this.leftOut.hidden = !leftOut.length;
     fill(
-      steps,
-      run.steps.map((step) => h("li", stepTile(step))),
+      this.leftOut,
+      h("summary", `Not listed: files in ${counted(leftOut.length, "folder")} that may hold a model`),
+      h(
+        "p.muted",
+        "Their names are not ones that trainers give a model. To list one, put it in a folder of its own as model.safetensors or pytorch_model.bin.",
+      ),
+      table([["File", (file) => name(file.name)]], leftOut),
     );
-  const verify = async () => {
-    const result = await call(["runs", run.id, "verify"], { signal });
-    const at = (path) => run.steps.find((step) => step.path === path);
-    for (const step of result.steps) if (at(step.path)) verifications.set(at(step.path).id, step);
-    showSteps();
-    const last = at(result.last_intact);
-    return [
-      last
-        ? h("p.notice.good", "The last intact step is ", h("a", { href: link(last.id) }, stepLabel(last)), ".")
-        : notice(result.last_intact ? `The last intact step is ${result.last_intact}.` : "No step is intact.", "bad"),
-      result.findings.map((finding) => notice(finding.message, finding.severity === "fault" ? "bad" : "warn")),
-    ];
-  };
-  showSteps();
-  return h(
-    "section.card.run",
-    h(
-      "header",
-      h("div", h("h2", h("a", { href: link((newest ?? run.steps.at(-1)).id) }, name(run.name))), h("p.muted", about)),
-      button("Verify all steps", () => load(outcome, signal, `Reading ${counted(run.steps.length, "step")}`, verify)),
-    ),
-    steps,
-    outcome,
-  );
-}
+    this.draw();
+    return this.node;
+  }
 
-function stepTile(step) {
-  const [word, tone] = healthOf(step);
-  return h(
-    "a.step",
-    { href: link(step.id), class: tone, title: escaped(step.problem?.detail ?? step.name) },
-    h("strong", stepLabel(step)),
-    h("span", h("i.dot"), word, step.size !== null && h("span.muted", ` · ${bytes(step.size)}`)),
-  );
+  draw() {
+    const text = this.search.value.trim().toLowerCase();
+    const found = this.runs.filter((run) => run.name.toLowerCase().includes(text));
+    const nodes = found.slice(0, this.limit).map((run) => {
+      if (!this.cards.has(run.id)) this.cards.set(run.id, new RunCard(this.signal));
+      return this.cards.get(run.id).update(run);
+    });
+    this.more.hidden = found.length <= this.limit;
+    const shown = this.list.children;
+    if (nodes.length && nodes.length === shown.length && nodes.every((node, at) => node === shown[at])) return;
+    const cure = "Steps appear here as soon as a trainer saves them under a folder that this server was given.";
+    const nothing = this.runs.length ? empty("No run has that in its name") : empty("No checkpoints yet", cure);
+    fill(this.list, nodes.length ? nodes : nothing);
+  }
 }

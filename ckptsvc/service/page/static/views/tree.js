@@ -3,8 +3,10 @@
 import { callAll } from "../api.js";
 import { fill, h } from "../dom.js";
 import { compact, counted, escaped, integer, shape } from "../format.js";
-import { parameterLink, remember } from "../route.js";
-import { empty, failure, loading } from "../widgets.js";
+import { Loader } from "../loader.js";
+import { versionOf } from "../registry.js";
+import { following, parameterLink, remember } from "../route.js";
+import { button, empty } from "../widgets.js";
 import { ancestors, Outline } from "./outline.js";
 
 const LINE_HEIGHT = 28; // as in layout.css
@@ -16,12 +18,11 @@ export class ParameterTree {
   lines = [];
   cursor = 0;
   selected = null;
+  open = new Set();
   closing = new AbortController();
+  listing = new Loader(this.closing.signal);
 
-  /** `before` is the tree of the step that was shown last, whose open groups carry over. */
-  constructor(id, before) {
-    this.id = id;
-    this.open = before?.open ?? new Set();
+  constructor() {
     this.search = h("input", {
       type: "search",
       placeholder: "Find a parameter",
@@ -35,10 +36,16 @@ export class ParameterTree {
     this.list = h("div.tree", { role: "tree", tabindex: 0, "aria-label": "Parameters", ...handlers }, this.scroller);
     this.message = h("div");
     this.count = h("footer", { role: "status" });
-    this.node = h("aside", h("div.search", this.search, h("kbd", "/")), this.message, this.list, this.count);
+    // On a phone, the list is folded away until it is wanted.
+    this.browse = button("Browse", () => this.unfold(this.browse.ariaExpanded !== "true"), "browse");
+    const search = h("div.search", this.search, h("kbd", "/"), this.browse);
+    this.node = h("aside", search, h("div", this.listing.node, this.message), this.list, this.count);
     this.resizing = new ResizeObserver(() => this.draw());
     this.resizing.observe(this.list);
-    this.fetch();
+  }
+
+  unfold(isOpen) {
+    this.browse.ariaExpanded = isOpen;
   }
 
   close() {
@@ -46,22 +53,29 @@ export class ParameterTree {
     this.resizing.disconnect();
   }
 
-  async fetch() {
+  /** Empties the tree until the next `load`. The open groups and the search carry over. */
+  clear() {
+    this.listing.show(null, null);
+    this.outline = new Outline();
     this.more = true;
-    fill(this.message, loading("Listing parameters"));
-    const onPage = (rows, more) => {
-      const first = !this.outline.leaves.length;
-      this.more = more;
-      this.outline.extend(rows);
-      if (first) this.openLargestGroups();
+    this.update();
+  }
+
+  load(item, key) {
+    this.listing.load(versionOf(item, key), "Listing parameters", async (signal) => {
+      Object.assign(this, { id: item.id, outline: new Outline(), more: true, sought: this.selected });
       this.update();
-    };
-    try {
-      await callAll(["checkpoints", this.id, "parameters"], { signal: this.closing.signal, onPage });
-    } catch (error) {
-      const unopened = error.status === 409 || error.status === 404; // the main view shows the error
-      fill(this.message, unopened ? empty("No parameters to list") : failure(error, () => this.fetch()));
-    }
+      const onPage = (rows, more) => {
+        if (signal.aborted) return;
+        const first = !this.outline.leaves.length;
+        this.more = more;
+        this.outline.extend(rows);
+        if (first) this.openLargestGroups();
+        fill(this.listing.node);
+        this.update();
+      };
+      await callAll(["checkpoints", item.id, "parameters"], { query: { key }, signal, onPage });
+    });
   }
 
   openLargestGroups() {
@@ -75,6 +89,7 @@ export class ParameterTree {
   /** Shows the parameter that the URL names. */
   follow(name, text) {
     this.search.value = text;
+    this.unfold(false);
     this.selected = this.sought = name;
     for (const path of ancestors(name ?? "")) this.open.add(path);
     this.update();
@@ -83,13 +98,13 @@ export class ParameterTree {
   update() {
     const text = this.search.value.trim();
     const total = this.outline.leaves.length;
-    if (!total && this.more) return;
     this.lines = text ? this.outline.matches(text) : this.outline.lines(this.open);
     this.scroller.style.height = `${this.lines.length * LINE_HEIGHT}px`;
     this.list.classList.toggle("flat", Boolean(text));
     fill(this.message, !this.lines.length && !this.more && empty(text ? "No name matches" : "No parameters"));
     const of = text ? `${integer(this.lines.length)} of ` : "";
-    this.count.textContent = `${of}${counted(total, "tensor")}${this.more ? " so far…" : ""}`;
+    this.count.textContent =
+      total || !this.more ? `${of}${counted(total, "tensor")}${this.more ? " so far…" : ""}` : "";
     const at = this.sought ? this.lines.findIndex(({ node }) => node.row?.name === this.sought) : -1;
     if (at < 0) return this.draw();
     this.sought = null;
@@ -120,7 +135,6 @@ export class ParameterTree {
       role: "treeitem",
       tabindex: node.row && -1,
       title: escaped(node.path),
-      href: node.row && parameterLink(this.id, node.path),
       "aria-level": depth + 1,
       "aria-expanded": node.children && String(this.open.has(node.path)),
       style: { top: `${at * LINE_HEIGHT}px`, "--depth": depth },
@@ -131,12 +145,10 @@ export class ParameterTree {
       },
     };
     const size = node.row ? shape(node.row.shape).replaceAll(/[ ,]/g, "") : compact(node.size);
-    return h(
-      node.row ? "a.line" : "div.line",
-      properties,
-      h("span.label", h("bdi", escaped(label))),
-      h("span.size", size),
-    );
+    const parts = [properties, h("span.label", h("bdi", escaped(label))), h("span.size", size)];
+    return node.row
+      ? following(() => parameterLink(this.id, node.path), h("a.line", ...parts))
+      : h("div.line", ...parts);
   }
 
   toggle(node) {
@@ -160,6 +172,7 @@ export class ParameterTree {
 
   onSearch() {
     remember({ q: this.search.value });
+    this.unfold(true);
     this.cursor = this.list.scrollTop = 0;
     this.update();
   }
