@@ -41,7 +41,8 @@ def routes(registry: Registry) -> APIRouter:
         for step in steps if own.step in steps else [own.step]:
             name = os.fsencode(step.tag).decode(errors="replace") if len(steps) > 1 else DEFAULT_KEY
             keys = registry.keys(own) if step == own.step else []
-            models += [ModelItem(name=key or name, checkpoint=ids[step], key=key) for key in keys or [None]]
+            by_key = [ModelItem(name=key, checkpoint=id, key=key) for key in keys]
+            models += by_key or [ModelItem(name=name, checkpoint=ids[step], key=None)]
         numbers, token = paging.page_of(range(len(models)), lambda number: [f"{number:09}"], default_size=100)
         return Page(items=[models[number] for number in numbers], next_page_token=token)
 
