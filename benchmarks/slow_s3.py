@@ -11,7 +11,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,6 +24,7 @@ class SlowS3(NamedTuple):
     direct: str
     delayed: str
     requests: Any  # its `value` counts those through the proxy
+    restart: Callable[[float], None]  # kills the server, and starts it again after this many seconds
 
     def environment(self, endpoint: str) -> dict[str, str]:
         """For ckptsvc, and for rclone as the remote `s3:`."""
@@ -61,14 +62,26 @@ def slow_s3(folder: Path, delay: float = 0.03) -> Iterator[SlowS3]:
     command += [f"-{name}={port}" for name, port in ports.items()]
     with contextlib.ExitStack() as stack:
         log = stack.enter_context((folder / "log").open("w"))
-        server = stack.enter_context(subprocess.Popen(command, cwd=folder, stdout=log, stderr=log))
-        stack.callback(server.kill)
+
+        def start() -> subprocess.Popen[bytes]:
+            started = stack.enter_context(subprocess.Popen(command, cwd=folder, stdout=log, stderr=log))
+            stack.callback(started.kill)
+            return started
+
+        def restart(seconds: float) -> None:
+            nonlocal server
+            server.kill()
+            time.sleep(seconds)
+            server = start()
+
+        server = start()
         listener = stack.enter_context(socket.create_server((HOST, 0), backlog=1024))
         requests = multiprocessing.RawValue("q")
         proxy = multiprocessing.Process(target=_proxy, args=(listener, ports["s3.port"], delay, requests))
         proxy.start()
         stack.callback(proxy.kill)
-        s3 = SlowS3(f"http://{HOST}:{ports['s3.port']}", f"http://{HOST}:{listener.getsockname()[1]}", requests)
+        direct, delayed = (f"http://{HOST}:{port}" for port in (ports["s3.port"], listener.getsockname()[1]))
+        s3 = SlowS3(direct, delayed, requests, restart)
         deadline = time.monotonic() + 120
         while s3.rclone("mkdir", "--retries=1", "--low-level-retries=1", f"s3:{BUCKET}").returncode:
             if server.poll() is not None or time.monotonic() > deadline:

@@ -14,6 +14,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -29,7 +30,7 @@ from tests.support.processes import eventually, serving
 from . import measure
 from .slow_s3 import BUCKET, SlowS3, slow_s3
 
-PARTS = ("bucket", "disk", "mount", "look", "steps")
+PARTS = ("bucket", "disk", "mount", "look", "steps", "restart")
 LAYERS = 12
 
 
@@ -60,14 +61,40 @@ def from_bucket(s3: SlowS3, run: Path, scratch: Path, rounds: int) -> list[bool]
     peer = results.pop("rclone copy").seconds
     met = [measure.judge(f"{name} over rclone", ours.seconds / peer, at_most=1.2) for name, ours in results.items()]
     sizes = [path.stat().st_size for path in run.rglob("*") if path.is_file()]
-    s3.requests.value = 0
-    ckptsvc.convert(url, scratch / "out", optimizer=True, fsync=False)
+    bound = len(sizes) + sum(sizes) / (8 << 20)
+    calls = {
+        "convert": lambda: ckptsvc.convert(url, scratch / "out", optimizer=True, fsync=False),
+        "verify": lambda: ckptsvc.verify(url),
+    }
+    for name, call in calls.items():
+        s3.requests.value = 0
+        call()
+        claim = f"{name}'s {s3.requests.value:,} requests over files + bytes / 8 MiB"
+        met.append(measure.judge(claim, s3.requests.value / bound, at_most=4))
     shutil.rmtree(scratch / "out")
-    claim = f"convert's {s3.requests.value:,} requests over files + bytes / 8 MiB"
-    return [*met, measure.judge(claim, s3.requests.value / (len(sizes) + sum(sizes) / (8 << 20)), at_most=4)]
+    return met
 
 
-def on_disk(run: Path, scratch: Path) -> None:
+def through_a_restart(s3: SlowS3, scratch: Path) -> None:
+    """From bucket to bucket. It raises unless the export arrives, with the bytes of a local one."""
+    write_deepspeed(run := scratch / "restart", llama(200), 3, 4)
+    url, outage = s3.upload(run, run.name), threading.Thread(target=s3.restart, args=(3,))
+
+    def restart_on_the_way(done: int, total: int) -> None:
+        if done > total / 3 and outage.ident is None:
+            outage.start()
+
+    began = time.perf_counter()
+    ckptsvc.convert(url, f"{url}-export", optimizer=True, progress=restart_on_the_way)
+    seconds = time.perf_counter() - began
+    outage.join()
+    ckptsvc.convert(run, run / "export", optimizer=True, fsync=False)
+    s3.rclone("check", "--download", run / "export", f"s3:{url[5:]}-export").check_returncode()
+    shutil.rmtree(run)
+    print(f"\nA conversion during which the server was killed for 3 s is complete and correct after {seconds:.0f} s")
+
+
+def on_disk(run: Path, scratch: Path) -> bool:
     sizes, preadv = [], os.preadv
     with mock.patch.object(os, "preadv", lambda *given: sizes.append(size := preadv(*given)) or size):
         ckptsvc.open(run)
@@ -76,8 +103,8 @@ def on_disk(run: Path, scratch: Path) -> None:
     shutil.rmtree(scratch / "out")
     data = sizes[2 * opening :]
     print(f"\n{run.name}, on a disk: {opening:,} reads to open it, and {len(data):,} of data")
-    print(f"  median of those: {statistics.median(data) / 2**20:.2f} MiB")
     print(f"  share of the bytes in reads of 1 MiB or more: {sum(n for n in data if n >= 2**20) / sum(data):.0%}")
+    return measure.judge("their median in MiB", statistics.median(data) / 2**20, at_least=1)
 
 
 @contextlib.contextmanager
@@ -166,7 +193,7 @@ def main() -> None:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         if "steps" in parts:
             met += large_root(args.steps, scratch)
-        if parts & {"bucket", "mount", "look"}:
+        if parts & {"bucket", "mount", "look", "restart"}:
             s3 = stack.enter_context(slow_s3(scratch / "seaweedfs"))
             inherited = {name: value for name, value in os.environ.items() if not name.startswith(("AWS_", "RCLONE_"))}
             stack.enter_context(mock.patch.dict(os.environ, inherited | s3.environment(s3.delayed), clear=True))
@@ -175,7 +202,7 @@ def main() -> None:
         for ranks in args.ranks if parts & {"bucket", "disk", "mount"} else ():
             write_deepspeed(run := scratch / f"{ranks}-ranks", llama(args.megabytes), 3, ranks)
             if "disk" in parts:
-                on_disk(run, scratch)
+                met.append(on_disk(run, scratch))
             if parts & {"bucket", "mount"}:
                 s3.upload(run, run.name)
             if "bucket" in parts:
@@ -183,6 +210,8 @@ def main() -> None:
             if "mount" in parts:
                 met.append(from_mount(run, scratch))
             shutil.rmtree(run)
+        if "restart" in parts:
+            through_a_restart(s3, scratch)
     sys.exit(not all(met))
 
 

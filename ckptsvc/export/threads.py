@@ -135,23 +135,28 @@ class ThreadExecutor:
 
     def upload(self, file: PlannedFile, url: str) -> None:
         """An upload goes in order, so a file whose headers hold CRCs is read twice: first for those, then to send."""
-        records = deque(file.crc_records.render(self._compute_crcs(file)) if file.crc_records else ())
+        all_records = list(file.crc_records.render(self._compute_crcs(file))) if file.crc_records else []
+        verifier, unchecked_bytes, reported = self._state.verifier, self._state.verifier.unchecked_bytes, 0
 
-        def finished(blocks: Iterator[tuple[int, bytearray, Counter[str]]]) -> Iterator[bytearray]:
-            for offset, block, overflows in blocks:
-                end = offset + len(block)
-                while records and records[0][0] < end:
-                    start, record = records.popleft()
-                    block[start - offset : start - offset + len(record)] = record[: end - start]
-                    if start + len(record) > end:
-                        records.appendleft((end, record[end - start :]))
-                self._state.advance(len(block), overflows)
-                if end == file.size and file.name in self._before_completing:
-                    self._before_completing[file.name]()
-                yield block
+        def finished() -> Generator[bytearray]:
+            nonlocal reported  # an upload that is cut off begins again, and must count nothing twice
+            records, verifier.unchecked_bytes = deque(all_records), unchecked_bytes
+            with contextlib.closing(self._blocks_in_order(file, verify=True)) as blocks:
+                for offset, block, overflows in blocks:
+                    end = offset + len(block)
+                    while records and records[0][0] < end:
+                        start, record = records.popleft()
+                        block[start - offset : start - offset + len(record)] = record[: end - start]
+                        if start + len(record) > end:
+                            records.appendleft((end, record[end - start :]))
+                    if end > reported:
+                        self._state.advance(len(block), overflows)
+                        reported = end
+                    if end == file.size and file.name in self._before_completing:
+                        self._before_completing[file.name]()
+                    yield block
 
-        with contextlib.closing(self._blocks_in_order(file, verify=True)) as blocks:
-            writing.upload(url, file.size, finished(blocks))
+        writing.upload(url, file.size, finished)
 
     def _compute_crcs(self, file: PlannedFile) -> dict[int, int]:
         crcs: dict[int, int] = defaultdict(int)

@@ -22,7 +22,7 @@ def write(root: str, source: str, output: str, result: Result) -> None:
     receipt = {"version": _VERSION, "source": source, "files": result.files}
     receipt |= {"input_version": result.input_version, "output_version": result.output_version}
     data = json.dumps(receipt).encode()
-    writing.upload(_url(root, output), len(data), iter([memoryview(data)]))
+    writing.upload(_url(root, output), len(data), lambda: (memoryview(part) for part in [data]))
 
 
 def read(root: str, item: Item) -> Item | None:

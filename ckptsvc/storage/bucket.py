@@ -21,7 +21,7 @@ try:
 
     from .bucket_connection import REQUEST_SECONDS, VARIABLES, Connection
     from .bucket_errors import OddKey as _OddKey
-    from .bucket_errors import explaining
+    from .bucket_errors import explaining, is_cut_off
 except ImportError:
     raise UsageError("Buckets need obstore, the extra `cloud`. Run `pip install obstore`.", "extra_missing") from None
 
@@ -51,18 +51,9 @@ def _connected(url: str, settings: frozenset[tuple[str, str]]) -> Bucket:
     return Bucket(url, dict(settings))
 
 
-def _again_if_cut_off(read: Callable[Concatenate[Bucket, P], T]) -> Callable[Concatenate[Bucket, P], T]:
-    """obstore retries a request, but not always an answer that breaks off, as when the server restarts."""
-
+def _again_if_cut_off(request: Callable[Concatenate[Bucket, P], T]) -> Callable[Concatenate[Bucket, P], T]:
     def persistent(bucket: Bucket, /, *arguments: P.args, **keywords: P.kwargs) -> T:
-        pauses = bucket._connection.pauses()
-        while True:
-            try:
-                return read(bucket, *arguments, **keywords)
-            except CkptsvcError as error:
-                if "response body" not in str(error) or (pause := next(pauses, None)) is None:
-                    raise
-            time.sleep(pause)
+        return bucket.again_if_cut_off(lambda: request(bucket, *arguments, **keywords))
 
     return persistent
 
@@ -77,6 +68,16 @@ class Bucket:
     def _writer(self) -> ObjectStore:
         """Without a read timeout, which would also run while a part goes up or the bucket copies."""
         return self._connection.client()
+
+    def again_if_cut_off(self, attempt: Callable[[], T]) -> T:
+        pauses = self._connection.pauses()
+        while True:
+            try:
+                return attempt()
+            except CkptsvcError as error:
+                if not is_cut_off(error) or (pause := next(pauses, None)) is None:
+                    raise
+            time.sleep(pause)
 
     def exists(self, path: str) -> bool:
         return self._head(path) is not None or self.is_folder(path)
@@ -183,6 +184,7 @@ class Bucket:
         except BaseException as error:
             raise (failures[0] if failures else error) from None
 
+    @_again_if_cut_off
     def copy(self, file: File, target: str) -> None:
         if file.size > _LARGEST_COPY:
             starts = range(0, file.size, _PART_BYTES)
@@ -192,6 +194,7 @@ class Bucket:
                 obstore.copy(self._writer, _key(file.path), _key(target))
             self._await_copy(file, target)
 
+    @_again_if_cut_off
     def remove(self, path: str) -> None:
         with self._explaining(path), contextlib.suppress(FileNotFoundError):
             self._client.delete(_key(path))
@@ -208,6 +211,7 @@ class Bucket:
         if copy is None or copy.size != file.size or copy.modified_ns < file.modified_ns:
             raise CkptsvcError(f"{target}: the bucket did not finish copying it. Try again.", "bucket_error")
 
+    @_again_if_cut_off
     def _head(self, path: str) -> ObjectMeta | None:
         with self._explaining(path), contextlib.suppress(FileNotFoundError):
             return self._client.head(_key(path)) if _key(path) else None

@@ -12,6 +12,9 @@ from ..errors import AccessDenied, CkptsvcError, NotFound
 
 _TLS = re.compile(r"InvalidCertificate\(.*?\)|InvalidMessage\(.*?\)|AlertReceived\(.*?\)|PeerIncompatible\(.*?\)")
 _SYSTEM = re.compile(r'(?:message|error): "([^"]+)"|(TimedOut)')
+# A connection that closes before the request is sent, or during one that begins a multipart upload.
+_NOT_RETRIED = re.compile(r"kind: Unknown.*hyper::Error\( (?!Parse)|method: POST.*uploads=.*kind: Interrupted")
+_CUT_OFF = "the connection was closed"
 _IDENTITY_URL = re.compile(r"/latest/api/token|/latest/meta-data/|/computeMetadata/|/metadata/identity/")
 
 
@@ -47,6 +50,11 @@ def lasting_fault(where: object, error: Exception) -> CkptsvcError | None:
     return None
 
 
+def is_cut_off(error: CkptsvcError) -> bool:
+    """obstore retries most failures, but not all that a restart of the server causes."""
+    return error.code == "bucket_error" and ("response body" in str(error) or _CUT_OFF in str(error))
+
+
 def failed_url(error: BaseException) -> str:
     found = re.search(r"Error performing [A-Z]+ (\S+)", str(error))
     return found[1] if found else ""
@@ -64,7 +72,9 @@ def _explained(bucket: str, where: object, error: Exception) -> CkptsvcError:
     denials = (exceptions.PermissionDeniedError, exceptions.UnauthenticatedError)
     if isinstance(error, denials) or re.search("status code: 40[13]", cause):
         return AccessDenied(f"{where}: the bucket refused ({cause}). Check the credentials.")
-    if "HTTP error" in cause and (system := _SYSTEM.search(details)):
+    if "HTTP error" in cause and _NOT_RETRIED.search(details):
+        cause += f": {_CUT_OFF}"
+    elif "HTTP error" in cause and (system := _SYSTEM.search(details)):
         cause += f": {system[1] or 'timed out'}"
     return CkptsvcError(
         f"{where}: the request failed ({cause}). Check the endpoint, the region, the credentials and the network, then "

@@ -210,7 +210,7 @@ class BucketTransaction(Transaction):
         return bytes(self._bucket.fetch(file, 0, file.size)) if file.size else b""
 
     def _put(self, name: str, data: bytes) -> None:
-        self._bucket.put(self._url(name), len(data), iter([memoryview(data)]))
+        self._bucket.again_if_cut_off(lambda: self._bucket.put(self._url(name), len(data), iter([memoryview(data)])))
 
     def _remove(self, names: Sequence[str]) -> None:
         for name in names:

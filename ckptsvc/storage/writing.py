@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from ..errors import OutputError
@@ -38,12 +38,20 @@ def can_resume_unstaged(folder: str, resume_key: str) -> bool:
     return (earlier := find_interrupted(folder, resume_key)) is not None and not earlier.staged
 
 
-def upload(location: str, size: int, blocks: Iterator[bytearray | memoryview]) -> None:
-    """In a bucket, the object appears only if `blocks` ends without raising."""
+def upload(location: str, size: int, blocks: Callable[[], Generator[bytearray | memoryview]]) -> None:
+    """In a bucket, the object appears only if the blocks end without raising. They may be asked for again."""
+
+    def attempt() -> None:
+        with contextlib.closing(blocks()) as data:
+            if urls.is_url(location):
+                _bucket(location).put(location, size, data)
+            else:
+                write_in_order(location, data)
+
     if urls.is_url(location):
-        _bucket(location).put(location, size, blocks)
+        _bucket(location).again_if_cut_off(attempt)
     else:
-        write_in_order(location, blocks)
+        attempt()
 
 
 def require_space(folder: str, size: int, resume_key: str | None = None) -> None:

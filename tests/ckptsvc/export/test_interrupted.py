@@ -1,5 +1,6 @@
 """Resuming a large conversion, on a disk and in a bucket. Here every conversion counts as large."""
 
+import contextlib
 import os
 import shutil
 from dataclasses import replace
@@ -106,6 +107,32 @@ def test_corrupt_bytes_in_a_finished_file_are_found_by_the_resumed_run(convert, 
     with pytest.raises(ckptsvc.DamagedCheckpoint, match="checksum"):
         convert(out)
     assert convert(out)[1] == SHARDS
+
+
+@pytest.mark.parametrize("options", [{"world_size": 4}, {"world_size": 4, "stage": 2}, {"to": "dcp"}])
+@pytest.mark.parametrize("in_bucket", [False, True])
+def test_reshard_resumes(in_bucket, options, run, out, tmp_path, monkeypatch):
+    monkeypatch.setattr(resuming, "_SMALLEST_BYTES", 0)
+    expected = ckptsvc.reshard(run, tmp_path / "whole", **options)
+    write, written = threads.ThreadExecutor.write, []
+
+    def watched(files):
+        for file in files:
+            written.append(file.name)
+            if len(written) == 2:
+                raise KeyboardInterrupt
+            yield file
+
+    monkeypatch.setattr(threads.ThreadExecutor, "write", lambda self, files, to: write(self, watched(files), to))
+    with s3_server() if in_bucket else contextlib.nullcontext() as s3:
+        os.environ.update(s3.env if s3 else {})
+        output = s3.new_bucket() + "/run" if s3 else out
+        with pytest.raises(KeyboardInterrupt):
+            ckptsvc.reshard(run, output, **options)
+        assert replace(ckptsvc.reshard(run, output, **options), output=expected.output) == expected
+        files = {name: (tmp_path / "whole" / name).read_bytes() for name in expected.files}
+        assert s3.tree(output) == files if s3 else tree(out) == tree(tmp_path / "whole")
+    assert sorted(written[:1] + written[2:]) == sorted(files)  # each only once
 
 
 def test_in_a_bucket(convert, out, monkeypatch):

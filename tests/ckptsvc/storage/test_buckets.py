@@ -13,7 +13,10 @@ from datetime import timedelta
 from functools import partial
 from types import SimpleNamespace
 
+import obstore
 import pytest
+import torch
+from safetensors.torch import save_file
 
 import ckptsvc
 from ckptsvc.storage import Store, bucket, bucket_connection
@@ -224,6 +227,38 @@ def test_answers_that_break_off_are_fetched_again(s3, large, out, monkeypatch):
     monkeypatch.setattr(s3.server, "app", break_off)
     ckptsvc.convert(large[2], out, optimizer=True)
     assert_export_is(out, large[1])
+
+
+# What obstore raised, without retrying, while SeaweedFS restarted behind a proxy.
+NOT_READY = (
+    "Generic S3 error: Error performing GET http://127.0.0.1/a - HTTP error: error sending request\n\nDebug source:\n"
+    "HttpError {\n kind: Unknown,\n source: hyper_util::client::legacy::Error(\n Canceled,\n hyper::Error(\n Canceled,"
+)
+
+
+@pytest.mark.parametrize("to", ["safetensors", "torch"])
+def test_requests_and_uploads_begin_again_when_a_connection_closes(to, s3, tmp_path, out, monkeypatch):
+    (tmp_path / "model").mkdir()
+    save_file({"w": torch.full((4_500_000,), 1e6)}, tmp_path / "model" / "model.safetensors")
+    source, failed = s3.upload(tmp_path / "model", s3.new_bucket()), set()
+
+    def failing_once(name, request):
+        def call(self, key, *data, **options):
+            if (name, key) in failed:
+                return request(self, key, *data, **options)
+            failed.add((name, key))
+            if name == "put":
+                next(iter(data[0]))
+            raise obstore.exceptions.GenericError(NOT_READY)
+
+        return call
+
+    for name in ("get", "head", "put"):
+        monkeypatch.setattr(obstore.store.S3Store, name, failing_once(name, getattr(obstore.store.S3Store, name)))
+    remote = ckptsvc.convert(source, s3.new_bucket(), dtype="fp16", to=to)
+    local = ckptsvc.convert(tmp_path / "model", out, dtype="fp16", to=to)
+    assert (remote.overflows, remote.unchecked_bytes) == ({"w": 4_500_000}, local.unchecked_bytes)
+    assert (s3.tree(remote.output), {name for name, _ in failed}) == (tree(out), {"get", "head", "put"})
 
 
 def test_a_slow_upload_is_not_taken_for_a_silent_server(s3, monkeypatch):
