@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..catalog import WEIGHT, Catalog, Json, Parameter
-from .arithmetic import dot
+from .arithmetic import dot, squares_of_rows
 from .scan import Array, Block
 
 FIRST_MOMENT = "exp_avg"
@@ -44,14 +44,27 @@ class AdamUpdate:
 
     def squares(self, first: Array, second: Array, block: Block) -> float:
         """The sum of squares of m / (√v + eps). NaN if a moment is NaN or `second` is negative."""
-        direction = np.sqrt(second, out=block.scratch("scaled", second.dtype))
-        direction += max(self.eps, float(np.finfo(second.dtype).tiny))
-        np.divide(first, direction, out=direction)
-        total = dot(direction, direction)
-        if not 1e-25 < total < math.inf:  # float32 has too little range for these squares
-            wide = direction.astype(np.float64)
-            total = dot(wide, wide)
-        return total
+        direction = self._direction(first, second, block.scratch("scaled", second.dtype))
+        return _in_range(dot(direction, direction), direction)
+
+    def squares_of_rows(self, first: Array, second: Array) -> list[float]:
+        """`squares` of each row."""
+        directions = self._direction(first, second, np.empty_like(second))
+        return list(map(_in_range, squares_of_rows(directions).tolist(), directions))
+
+    def _direction(self, first: Array, second: Array, out: Array) -> Array:
+        np.sqrt(second, out=out)
+        out += max(self.eps, float(np.finfo(second.dtype).tiny))
+        np.divide(first, out, out=out)
+        return out
+
+
+def _in_range(squares: float, direction: Array) -> float:
+    """Sums the squares again in float64, if float32 had too little range for them."""
+    if 1e-25 < squares < math.inf:
+        return squares
+    wide = direction.astype(np.float64)
+    return dot(wide, wide)
 
 
 def _numbers(settings: Mapping[str, Json]) -> tuple[float, float, float, float] | None:

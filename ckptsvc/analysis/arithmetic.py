@@ -7,7 +7,7 @@ import numpy as np
 from .scan import Array, Block
 
 _BATCH = 256
-_LONGEST_PLAIN_DOT = 8192
+LONGEST_PLAIN_DOT = 8192
 
 
 def widen(values: Array, block: Block, name: str = "wide") -> Array:
@@ -27,11 +27,16 @@ def rescale(wide: Array, peak: float) -> float:
 
 def dot(a: Array, b: Array) -> float:
     """Computed in short batches: for a long vector BLAS starts its own threads, which compete with the scan's."""
-    if len(a) <= _LONGEST_PLAIN_DOT:
+    if len(a) <= LONGEST_PLAIN_DOT:
         return float(np.dot(a, b))
     body = len(a) - len(a) % _BATCH
     sums = np.matmul(a[:body].reshape(-1, 1, _BATCH), b[:body].reshape(-1, _BATCH, 1))
     return float(sums.sum(dtype=np.float64)) + (float(np.dot(a[body:], b[body:])) if body < len(a) else 0.0)
+
+
+def squares_of_rows(rows: Array) -> Array:
+    """`dot(row, row)` for each row, which must not be longer than LONGEST_PLAIN_DOT."""
+    return np.matmul(rows[:, None, :], rows[:, :, None]).ravel()
 
 
 def finite(value: float) -> float | None:

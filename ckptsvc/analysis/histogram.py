@@ -53,6 +53,19 @@ class Bins(NamedTuple):
             scaled -= first
         return cls(exponent, first, _count(scaled, last - first + 1, block))
 
+    @classmethod
+    def of_rows(cls, rows: Array, lows: Array, highs: Array) -> list[Bins]:
+        """`of` for each row of finite float32 values that are not all equal. The bounds are float64."""
+        exponents = _exponents(lows, highs)
+        firsts, lasts = (np.floor(np.ldexp(bound, -exponents)).astype(np.int64) for bound in (lows, highs))
+        # Exact, because float64 has the range for any float32 value at any of these scales.
+        indices = np.floor(rows * np.ldexp(1.0, -exponents)[:, None]).astype(np.intp)
+        indices += (np.arange(len(rows)) * MAX_BINS - firsts)[:, None]
+        counts = np.bincount(indices.ravel(), minlength=len(rows) * MAX_BINS).reshape(-1, MAX_BINS)
+        counts = narrowed(counts)
+        used = (row[:size] for row, size in zip(counts, (lasts - firsts + 1).tolist(), strict=True))
+        return list(map(cls, exponents.tolist(), firsts.tolist(), used))
+
     def merged(self, other: Bins, low: float, high: float) -> Bins:
         """`low` and `high` bound the values of both."""
         exponent = _exponent(low, high)
@@ -63,10 +76,16 @@ class Bins(NamedTuple):
             np.add.at(counts, numbers - first, part.counts)
         return Bins(exponent, first, counts)
 
-    def histogram(self) -> Histogram:
-        width = 1.0 if self.exponent == _SMALLEST_EXPONENT and not self.first and len(self.counts) == 1 else None
-        width = width or math.ldexp(1.0, self.exponent)  # all zeros get width 1
-        return Histogram(max(self.first * width, -sys.float_info.max), width, self.counts.tolist())
+    def start_and_width(self) -> tuple[float, float]:
+        """Those of its `Histogram`."""
+        is_all_zeros = self.exponent == _SMALLEST_EXPONENT and not self.first and len(self.counts) == 1
+        width = 1.0 if is_all_zeros else math.ldexp(1.0, self.exponent)
+        return max(self.first * width, -sys.float_info.max), width
+
+
+def narrowed(counts: Array) -> Array:
+    """In the smallest unsigned type that holds them."""
+    return counts if counts.itemsize == 1 else counts.astype(np.min_scalar_type(counts.max(initial=0)))
 
 
 def _exponent(low: float, high: float) -> int:
@@ -78,6 +97,15 @@ def _exponent(low: float, high: float) -> int:
     while _bin(high, exponent) - _bin(low, exponent) >= MAX_BINS:
         exponent += 1
     return exponent
+
+
+def _exponents(lows: Array, highs: Array) -> Array:
+    """`_exponent` for ranges between two different float32 values."""
+    finest = np.frexp(np.maximum(-lows, highs))[1] - _FINEST
+    exponents: Array = np.maximum(finest, np.frexp(highs / 2 - lows / 2)[1] - MAX_BINS.bit_length())
+    while (too_fine := np.floor(np.ldexp(highs, -exponents)) - np.floor(np.ldexp(lows, -exponents)) >= MAX_BINS).any():
+        exponents += too_fine
+    return exponents
 
 
 def _bin(value: float, exponent: int) -> int:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 import re
 from array import array
+from collections import defaultdict
 from collections.abc import Sequence
+from functools import lru_cache, partial
 from statistics import median_low  # the lower of two, so that one tensor of a pair can stand out
 
 from ..catalog import Tensor
@@ -14,6 +16,11 @@ _SMALLEST_GROUP = 3
 _STD_PER_MEDIAN_DEVIATION = 1.4826  # in a normal distribution
 _SMALLEST_SPREAD = 0.25  # so that a small excess scores low even if all other tensors are equal
 _NUMBER = re.compile(r"[0-9]+")
+
+
+@lru_cache(maxsize=1)  # a parameter's states come one after another
+def _group_of(name: str) -> tuple[str, bool]:
+    return _NUMBER.sub("#", name), name.endswith("bias")
 
 
 class OutlierScores:
@@ -26,12 +33,13 @@ class OutlierScores:
     def __init__(self) -> None:
         self._log_peaks = array("d")
         # Indices into _log_peaks: by state, then by kind (number of dimensions, is a bias), then by group.
-        self._groups: dict[str, dict[tuple[int, bool], dict[str, array[int]]]] = {}
+        self._groups: dict[str, dict[tuple[int, bool], dict[str, array[int]]]]
+        self._groups = defaultdict(partial(defaultdict, partial(defaultdict, partial(array, "q"))))
 
     def add(self, name: str, state: str, tensor: Tensor, peak: float | None) -> None:
         if peak and tensor.dtype.is_float:
-            groups = self._groups.setdefault(state, {}).setdefault((len(tensor.shape), name.endswith("bias")), {})
-            groups.setdefault(_NUMBER.sub("#", name), array("q")).append(len(self._log_peaks))
+            group, is_bias = _group_of(name)
+            self._groups[state][len(tensor.shape), is_bias][group].append(len(self._log_peaks))
         self._log_peaks.append(math.log(peak or 1))
 
     def scores(self) -> Sequence[float]:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal, get_args
 
 from ..errors import UsageError
 from ..sorting import natural_key
 from ..wording import some
-from .rows import sorted_rows
+from .rows import column, in_order
 
 if TYPE_CHECKING:
     from .stats import TensorStats
@@ -25,11 +26,11 @@ def check_order(order: str) -> None:
 
 def ranked(rows: Sequence[TensorStats], order: str) -> Sequence[TensorStats]:
     """When sorting by a statistic, tensors with a NaN or an infinity come first, and then the largest values."""
-
-    def by_statistic(row: TensorStats) -> tuple[bool, bool, float]:
-        value = getattr(row, _FIELDS.get(order, order))
-        return not (row.nan_count or row.inf_count), value is None, -(value or 0)
-
     if order == "model":
         return rows
-    return sorted_rows(rows, (lambda row: natural_key(row.name)) if order == "name" else by_statistic)
+    values = column(rows, _FIELDS.get(order, order))
+    if order == "name":
+        return in_order(rows, sorted(range(len(rows)), key=list(map(natural_key, values)).__getitem__))
+    keys = [math.inf if value is None else -value for value in values]
+    is_finite = [first is None for first in column(rows, "non_finite_index")]
+    return in_order(rows, sorted(sorted(range(len(rows)), key=keys.__getitem__), key=is_finite.__getitem__))

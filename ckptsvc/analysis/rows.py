@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from operator import attrgetter
 from typing import Any, TypeVar, overload
 
 T = TypeVar("T")
@@ -12,7 +13,11 @@ T = TypeVar("T")
 class Rows(Sequence[T]):
     """A read-only list that builds a row from its key each time it is asked for."""
 
-    def __init__(self, keys: Sequence[Any], build: Callable[[Any], T]) -> None:
+    def __init__(
+        self, keys: Sequence[Any], build: Callable[[Any], T], column: Callable[[str], Iterator[Any]] | None = None
+    ) -> None:
+        """`column` gives one field of every row, faster than building the rows would."""
+        self.column = column
         self._keys = keys
         self._build = build
 
@@ -40,8 +45,16 @@ class Rows(Sequence[T]):
         return repr(list(self))
 
 
+def column(rows: Sequence[Any], field: str) -> Iterator[Any]:
+    return rows.column(field) if isinstance(rows, Rows) and rows.column else map(attrgetter(field), rows)
+
+
+def in_order(rows: Sequence[T], indices: Iterable[int]) -> Rows[T]:
+    return Rows(array("q", indices), rows.__getitem__)
+
+
 def sorted_rows(rows: Sequence[T], key: Callable[[T], Any]) -> Rows[T]:
-    return Rows(array("q", sorted(range(len(rows)), key=lambda at: key(rows[at]))), rows.__getitem__)
+    return in_order(rows, sorted(range(len(rows)), key=lambda at: key(rows[at])))
 
 
 def headed(head: Sequence[str], rows: Sequence[T], cells: Callable[[T], Sequence[str]]) -> Rows[Sequence[str]]:

@@ -27,6 +27,7 @@ from ..storage import File, Store, mounts, urls
 from .rank_order import RankOrder
 
 Array = NDArray[Any]
+Held = Sequence[bytearray | None]  # the stored bytes of each of a job's tensors, where they have been read already
 Part = TypeVar("Part")
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -34,7 +35,7 @@ Result = TypeVar("Result")
 # Large, because threads contend for the GIL after each numpy call, but small enough for the CPU caches.
 BLOCK_ELEMENTS = 1 << 19
 _BATCH_BYTES = 8 << 20  # a thread holds a whole batch in memory if its tensors have small partitions
-_BATCH_BLOCKS = 256
+_BATCH_BLOCKS = 512
 _MOST_JOBS_AT_ONCE = 1 << 14
 _MOST_JOBS_IN_RANK_ORDER = 1 << 12  # their parts have histograms
 _RANK_ORDER_THREADS = 4  # each holds a batch, whose requests are sent together
@@ -44,8 +45,9 @@ _MAX_THREADS = 6  # each holds up to 20 MB of buffers
 class Block:
     """Reads the elements `start` to `stop` of a job's tensors, for one thread. Arrays of one name share a buffer."""
 
-    def __init__(self, tensors: TensorReader) -> None:
+    def __init__(self, tensors: TensorReader, measure_together: MeasureTogether | None = None) -> None:
         self.tensors = tensors
+        self.measure_together = measure_together
         self.stored: memoryview | None = None  # the bytes of these elements of the job's only tensor, if already read
         self._buffers: dict[str, Array] = {}
         self.start = self.stop = 0
@@ -64,6 +66,12 @@ class Block:
         """Floats narrower than fp32 come as fp32."""
         dtype = tensor.dtype.widened
         return self._fill(self.scratch(name, dtype.full_name), tensor, dtype)
+
+    def read_rows(self, tensors: Sequence[tuple[Tensor, bytearray | None]]) -> Array:
+        """Whole tensors of one size, with their `Held` bytes, as rows of fp32. The block becomes one such row."""
+        self.start, self.stop, fp32 = 0, tensors[0][0].numel, DType.F32
+        rows = [data if data and t.dtype is fp32 else self.tensors.read(t, 0, self.stop, fp32) for t, data in tensors]
+        return np.frombuffer(bytearray().join(rows), np.float32).reshape(len(rows), -1)
 
     def read_bits(self, tensor: Tensor, name: str) -> Array:
         return self._fill(self.scratch(name, f"u{tensor.dtype.size}"), tensor, tensor.dtype)
@@ -91,6 +99,8 @@ class Job(Protocol[Part]):
 
 
 AnyJob = TypeVar("AnyJob", bound=Job[Any])
+# Given the jobs of a batch that are one block each, it may measure some. Returns their parts by the job's id.
+MeasureTogether = Callable[[Sequence[tuple[Any, Held]], Block], Mapping[int, Any]]
 
 
 class Mismatch(NamedTuple):
@@ -125,7 +135,14 @@ _Parts = list[tuple[_JobRange, Any]]
 class Scan:
     """`progress` is called from the thread that iterates. If it raises, the scan stops."""
 
-    def __init__(self, store: Store, checksums: Mapping[File, Checksums], progress: Progress | None = None) -> None:
+    def __init__(
+        self,
+        store: Store,
+        checksums: Mapping[File, Checksums],
+        progress: Progress | None = None,
+        measure_together: MeasureTogether | None = None,
+    ) -> None:
+        self._measure_together = measure_together
         self._store = store
         self._progress = progress
         self._is_remote = any(mounts.is_remote(file.path) for file in checksums)
@@ -231,7 +248,8 @@ class Scan:
 
         def run(task: Task) -> Result:
             if not hasattr(own, "block"):
-                own.block = Block(TensorReader(readers.enter_context(self._store.reader(thread_count)), self.verifier))
+                tensors = TensorReader(readers.enter_context(self._store.reader(thread_count)), self.verifier)
+                own.block = Block(tensors, self._measure_together)
             with np.errstate(all="ignore"):
                 return measure(task, own.block)
 
@@ -263,11 +281,15 @@ def _measure(task: SourceBlock[Job[Any]] | list[_JobRange], block: Block) -> _Pa
 
 
 def _measure_batch(batch: list[_JobRange], block: Block) -> _Parts:
-    block.tensors.expect((tensor, start, stop) for job, start, stop, _, _ in batch for tensor in job.tensors)
+    held = iter(block.tensors.expect([(t, start, stop) for job, start, stop, _, _ in batch for t in job.tensors]))
+    measured: Mapping[int, Any] = {}
+    if block.measure_together:
+        given = [(job, list(islice(held, len(job.tensors))), is_last and not at) for job, at, _, _, is_last in batch]
+        measured = block.measure_together([(job, data) for job, data, is_whole in given if is_whole], block)
     parts = []
     for job_range in batch:
         block.start, block.stop = job_range.start, job_range.stop
-        parts.append((job_range, job_range.job.measure(block)))
+        parts.append((job_range, measured.get(id(job_range.job)) or job_range.job.measure(block)))
     return parts
 
 

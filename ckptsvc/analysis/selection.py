@@ -34,19 +34,25 @@ class Selection:
         return bool(self.include or self.states or self.exclude)
 
     def selects(self, name: str, *catalogs: Catalog) -> bool:
+        if not (self.include or self.exclude):
+            return True
+
         def is_matched(patterns: tuple[str, ...]) -> bool:
             return any(matches(name, pattern, *(c.parameters for c in catalogs)) for pattern in patterns)
 
         return (not self.include or is_matched(self.include)) and not is_matched(self.exclude)
 
     def tensors(self, parameter: Parameter) -> dict[str, Tensor]:
-        return {state: tensor for state, tensor in parameter.tensors.items() if not self.states or state in self.states}
+        tensors = parameter.tensors
+        return {state: tensor for state, tensor in tensors.items() if state in self.states} if self.states else tensors
 
     def parameters(self, catalog: Catalog) -> dict[str, Parameter]:
         """Each parameter once, under its stored name unless only a tied name was asked for."""
         chosen: dict[str, tuple[str, Parameter]] = {}
         for name, parameter in catalog.parameters.items():
-            if self.selects(name, catalog) and (name == parameter.name or parameter.name not in chosen):
+            if self.selects(name, catalog) and (
+                name == parameter.name or parameter.name not in chosen
+            ):
                 chosen[parameter.name] = name, parameter
         return dict(chosen.values())
 

@@ -2,60 +2,32 @@
 
 from __future__ import annotations
 
-import marshal
 import math
-from array import array
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields
-from functools import partial
-from itertools import chain
-from operator import attrgetter
+from dataclasses import dataclass
+from itertools import chain, repeat
 
 import numpy as np
 
-from ..catalog import WEIGHT, Catalog, Parameter, Tensor
+from ..catalog import WEIGHT, Catalog, DType, Parameter, Tensor
 from ..formats import Source
 from ..progress import Progress
 from ..reading import UnreadBytes
 from ..storage import Store
 from .adam import FIRST_MOMENT, AdamUpdate
-from .arithmetic import finite, ratio
-from .histogram import Histogram
+from .arithmetic import LONGEST_PLAIN_DOT, ratio
 from .outliers import OutlierScores
-from .rows import Rows
-from .scan import Block, Scan
+from .scan import Array, Block, Held, Scan
 from .selection import Selection
 from .summary import ValueSummary
+from .tensor_stats import PackedRows
+from .tensor_stats import TensorStats as TensorStats
 
 # For each tensor of a job its summary, the Adam update's sum of squares, and for each its first non-finite element.
 _Part = tuple[list[ValueSummary], float, list[int | None]]
-
-
-@dataclass(slots=True)
-class TensorStats:
-    """The statistics describe the finite values, and are None if there are none. `std` divides by their count."""
-
-    name: str
-    state: str
-    shape: list[int]
-    dtype: str
-    element_count: int
-    nan_count: int
-    inf_count: int
-    zero_share: float | None = None
-    min: float | None = None
-    max: float | None = None
-    mean: float | None = None
-    std: float | None = None
-    norm: float | None = None
-    peak: float | None = None  # the largest magnitude
-    peak_index: int | None = None
-    peak_rank: int | None = None
-    outlier: float | None = None  # how far `peak` is above that of similar tensors, in standard deviations
-    update_ratio: float | None = None  # for a weight trained with Adam: norm(update) / norm(weight)
-    histogram: Histogram | None = None
-    non_finite_index: int | None = None  # the first NaN or infinity, in row-major order
-    non_finite_rank: int | None = None  # the rank that holds it; `peak_rank` is that of the largest finite value
+_FEWEST_ROWS = 4
+_STACK_ELEMENTS = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -73,17 +45,17 @@ def measure(store: Store, source: Source, selection: Selection, progress: Progre
     catalog = source.catalog
     selection.check(catalog)
     chosen = selection.parameters(catalog).items()
-    scan, outliers, packed = Scan(store, catalog.checksums, progress), OutlierScores(), _PackedRows()
-    for job, part in scan.run_in_rank_order(
-        lambda: chain.from_iterable(_jobs(catalog, *named, selection) for named in chosen)
-    ):
-        for row, tensor in zip(job.rows(part), job.tensors, strict=True):
-            outliers.add(row.name, row.state, tensor, row.peak)
-            packed.append(row, tensor)
+    scan = Scan(store, catalog.checksums, progress, _measure_small_tensors)
+    outliers, packed, jobs = OutlierScores(), PackedRows(), _Jobs(catalog, selection)
+    for job, part in scan.run_in_rank_order(lambda: chain.from_iterable(jobs.of(*named) for named in chosen)):
+        for state, tensor, summary, first in zip(job.recipe.states, job.tensors, part[0], part[2], strict=True):
+            outliers.add(job.name, state, tensor, summary.peak if summary.bins else None)
+            update_ratio = job.update_ratio(summary, part[1]) if state == WEIGHT else None
+            packed.append(job.name, state, tensor, summary, update_ratio, first)
     corrupt = [
         f"{mismatch}." for mismatch in scan.finish(UnreadBytes.SKIP if selection.is_partial else UnreadBytes.READ)
     ]
-    return report(source, selection, Rows(range(len(packed)), partial(packed.row, outliers.scores())), corrupt)
+    return report(source, selection, packed.rows(outliers.scores()), corrupt)
 
 
 def report(source: Source, selection: Selection, rows: Sequence[TensorStats], corrupt: list[str]) -> Stats:
@@ -96,101 +68,99 @@ def report(source: Source, selection: Selection, rows: Sequence[TensorStats], co
     return Stats(catalog.path, source.chosen, catalog.training.step, rows, corrupt, warnings)
 
 
-_figures_of = attrgetter(*(field.name for field in fields(TensorStats)[5:]))  # those after `element_count`
-_Kind = tuple[tuple[int, ...], str, int]  # shape, dtype and element count
+@dataclass(eq=False, frozen=True)
+class _Recipe:
+    """What a job computes. Jobs of small tensors that share one are measured together."""
+
+    states: tuple[str, ...]
+    update: AdamUpdate | None
+    is_stackable: bool
 
 
-class _PackedRows:
-    """About 200 bytes for each row."""
-
-    def __init__(self) -> None:
-        self._names: list[str] = []
-        self._states: list[str] = []
-        self._kinds: list[_Kind] = []
-        self._shared: dict[_Kind, _Kind] = {}
-        self._packed: list[bytes] = []
-
-    def __len__(self) -> int:
-        return len(self._packed)
-
-    def append(self, row: TensorStats, tensor: Tensor) -> None:
-        histogram, row.histogram, bins = row.histogram, None, None
-        if histogram is not None:
-            highest = max(histogram.counts)
-            code = "B" if highest < 2**8 else "H" if highest < 2**16 else "I" if highest < 2**32 else "Q"
-            bins = (histogram.start, histogram.width, code, array(code, histogram.counts).tobytes())
-        self._names.append(row.name)
-        self._states.append(row.state)
-        kind = (tensor.shape, row.dtype, row.element_count)
-        self._kinds.append(self._shared.setdefault(kind, kind))
-        self._packed.append(marshal.dumps((_figures_of(row), bins)))
-
-    def row(self, scores: Sequence[float], at: int) -> TensorStats:
-        (shape, dtype, count), (figures, bins) = self._kinds[at], marshal.loads(self._packed[at])
-        row = TensorStats(self._names[at], self._states[at], list(shape), dtype, count, *figures)
-        row.outlier = finite(scores[at])
-        row.histogram = bins and Histogram(bins[0], bins[1], array(*bins[2:]).tolist())
-        return row
-
-
-def _jobs(catalog: Catalog, name: str, parameter: Parameter, selection: Selection) -> Iterator[_Job]:
+class _Jobs:
     """Adam's update needs the same elements of three tensors at once. Other tensors get a job each."""
-    tensors = selection.tensors(parameter)
-    update = AdamUpdate.of(catalog, parameter)
-    if update and tensors.keys() >= {WEIGHT, FIRST_MOMENT, update.second_moment}:
-        together = [state for state, tensor in tensors.items() if tensor.shape == parameter.weight.shape]
-        yield _Job(name, together, [tensors.pop(state) for state in together], update)
-    yield from (_Job(name, [state], [tensor], None) for state, tensor in tensors.items())
+
+    def __init__(self, catalog: Catalog, selection: Selection) -> None:
+        self._catalog, self._selection = catalog, selection
+        self._recipes: dict[object, list[_Recipe]] = {}  # by all that they depend on
+
+    def of(self, name: str, parameter: Parameter) -> list[_Job]:
+        tensors = parameter.tensors
+        key = (parameter.group, parameter.step, *[(state, t.dtype, t.shape) for state, t in tensors.items()])
+        if key not in self._recipes:
+            self._recipes[key] = list(self._plan(parameter))
+        return [_Job(name, [*map(tensors.__getitem__, recipe.states)], recipe) for recipe in self._recipes[key]]
+
+    def _plan(self, parameter: Parameter) -> Iterator[_Recipe]:
+        tensors, update = self._selection.tensors(parameter), AdamUpdate.of(self._catalog, parameter)
+        if update and tensors.keys() >= {WEIGHT, FIRST_MOMENT, update.second_moment}:
+            together = tuple(state for state, tensor in tensors.items() if tensor.shape == parameter.weight.shape)
+            yield _Recipe(together, update, _is_stackable([tensors.pop(state) for state in together]))
+        yield from (_Recipe((state,), None, _is_stackable([tensor])) for state, tensor in tensors.items())
 
 
-@dataclass(frozen=True, slots=True)
+def _is_stackable(tensors: list[Tensor]) -> bool:
+    return all(tensor.dtype.widened is DType.F32 and 0 < tensor.numel <= LONGEST_PLAIN_DOT for tensor in tensors)
+
+
+@dataclass(slots=True)
 class _Job:
     name: str
-    states: list[str]
     tensors: list[Tensor]
-    update: AdamUpdate | None
+    recipe: _Recipe
 
     def measure(self, block: Block) -> _Part:
-        kept = {FIRST_MOMENT: "first", self.update.second_moment: "second"} if self.update else {}
-        values, summaries = {}, []
-        firsts: list[int | None] = []
-        for state, tensor in zip(self.states, self.tensors, strict=True):
+        update = self.recipe.update
+        kept = {FIRST_MOMENT: "first", update.second_moment: "second"} if update else {}
+        values, summaries, firsts = {}, [], []
+        for state, tensor in zip(self.recipe.states, self.tensors, strict=True):
             values[state] = block.read(tensor, kept.get(state, "values"))
-            summaries.append(summary := ValueSummary.of(values[state], block))
-            is_finite = not (summary.nans or summary.infinities)
-            firsts.append(None if is_finite else block.start + int(np.isfinite(values[state]).argmin()))
-        if self.update is None:
+            summaries.append(ValueSummary.of(values[state], block))
+            firsts.append(_first_non_finite(summaries[-1], values[state], block.start))
+        if update is None:
             return summaries, 0.0, firsts
-        return summaries, self.update.squares(values[FIRST_MOMENT], values[self.update.second_moment], block), firsts
+        return summaries, update.squares(values[FIRST_MOMENT], values[update.second_moment], block), firsts
 
     def merge(self, earlier: _Part, later: _Part) -> _Part:
         firsts = [second if first is None else first for first, second in zip(earlier[2], later[2], strict=True)]
         return list(map(ValueSummary.merged, earlier[0], later[0])), earlier[1] + later[1], firsts
 
-    def rows(self, part: _Part) -> Iterator[TensorStats]:
-        for state, tensor, summary, first in zip(self.states, self.tensors, part[0], part[2], strict=True):
-            row = _row(self.name, state, tensor, summary)
-            if first is not None:
-                row.non_finite_index, row.non_finite_rank = first, tensor.locate(first)[0].rank
-            if state == WEIGHT and self.update and summary.finite == tensor.numel:
-                row.update_ratio = ratio(self.update.scale * math.sqrt(part[1]), summary.norm)
-            yield row
+    def update_ratio(self, summary: ValueSummary, squares: float) -> float | None:
+        """`summary` is the weight's."""
+        update = self.recipe.update
+        if update is None or summary.nans or summary.infinities:
+            return None
+        return ratio(update.scale * math.sqrt(squares), summary.norm)
 
 
-def _row(name: str, state: str, tensor: Tensor, summary: ValueSummary) -> TensorStats:
-    about = (name, state, list(tensor.shape), tensor.dtype.full_name, tensor.numel, summary.nans, summary.infinities)
-    if summary.bins is None:
-        return TensorStats(*about, zero_share=0.0 if tensor.numel else None)
-    return TensorStats(
-        *about,
-        zero_share=summary.zeros / tensor.numel,
-        min=summary.low,
-        max=summary.high,
-        mean=finite(summary.mean),
-        std=finite(summary.std),
-        norm=finite(summary.norm),
-        peak=summary.peak,
-        peak_index=summary.peak_index,
-        peak_rank=tensor.locate(summary.peak_index)[0].rank,
-        histogram=summary.bins.histogram(),
-    )
+def _first_non_finite(summary: ValueSummary, values: Array, start: int) -> int | None:
+    return start + int(np.isfinite(values).argmin()) if summary.nans or summary.infinities else None
+
+
+def _measure_small_tensors(jobs: Sequence[tuple[_Job, Held]], block: Block) -> dict[int, _Part]:
+    """For a small tensor the time goes into calling numpy, so like tensors become the rows of one array."""
+    stacks: defaultdict[_Recipe, list[tuple[_Job, Held]]] = defaultdict(list)
+    for job, held in jobs:
+        if job.recipe.is_stackable:
+            stacks[job.recipe].append((job, held))
+    parts: dict[int, _Part] = {}
+    for recipe, stack in stacks.items():
+        height = 1 + _STACK_ELEMENTS // sum(tensor.numel for tensor in stack[0][0].tensors)
+        for at in range(0, len(stack), height) if len(stack) >= _FEWEST_ROWS else ():
+            rows = stack[at : at + height]
+            parts.update(zip((id(job) for job, _ in rows), _measure_stack(recipe, rows, block), strict=True))
+    return parts
+
+
+def _measure_stack(recipe: _Recipe, jobs: Sequence[tuple[_Job, Held]], block: Block) -> list[_Part]:
+    rows = block.read_rows([pair for job, held in jobs for pair in zip(job.tensors, held, strict=True)])
+    summaries, count = ValueSummary.of_rows(rows, block), len(recipe.states)
+    firsts: list[int | None] = [None] * len(rows)
+    if not np.isfinite(rows).all():
+        firsts = list(map(_first_non_finite, summaries, rows, repeat(0)))
+    squares = [0.0] * len(jobs)
+    if recipe.update:
+        moments = (recipe.states.index(state) for state in (FIRST_MOMENT, recipe.update.second_moment))
+        squares = recipe.update.squares_of_rows(*(rows[at::count] for at in moments))
+    starts = range(0, len(rows), count)
+    return [(summaries[at : at + count], squares[at // count], firsts[at : at + count]) for at in starts]

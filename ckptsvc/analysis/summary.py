@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
 
-from .arithmetic import dot, rescale, widen
+from .arithmetic import dot, rescale, squares_of_rows, widen
 from .histogram import Bins
 from .scan import Array, Block
 
@@ -44,6 +45,19 @@ class ValueSummary(NamedTuple):
         peak_index = block.start + (min(lowest, highest) if -low == high else lowest if -low > high else highest)
         bins = Bins.of(values, low, high, block)
         return cls(0, 0, len(values), zeros, low, high, peak_index, mean, std, bins)
+
+    @classmethod
+    def of_rows(cls, rows: Array, block: Block) -> list[ValueSummary]:
+        """`of` for each row of float32 values, with the same results. A row is a whole tensor."""
+        lowest, highest, numbers = rows.argmin(axis=1), rows.argmax(axis=1), np.arange(len(rows))
+        lows, highs = rows[numbers, lowest].astype(np.float64), rows[numbers, highest].astype(np.float64)
+        if not (is_usual := np.isfinite(highs - lows) & (lows < highs)).all():
+            usual = iter(cls.of_rows(rows[is_usual], block))
+            return [next(usual) if is_usual[at] else cls.of(row, block) for at, row in enumerate(rows)]
+        means, stds = _means_and_stds(rows.astype(np.float64))
+        peaks = np.where(-lows == highs, np.minimum(lowest, highest), np.where(-lows > highs, lowest, highest))
+        columns = (column.tolist() for column in ((rows == 0).sum(axis=1), lows, highs, peaks, means, stds))
+        return list(map(cls, repeat(0), repeat(0), repeat(rows.shape[1]), *columns, Bins.of_rows(rows, lows, highs)))
 
     @classmethod
     def _with_non_finite(cls, values: Array, block: Block) -> ValueSummary:
@@ -92,3 +106,13 @@ def _mean_and_std(wide: Array, peak: float) -> tuple[float, float]:
         wide -= mean
         deviations = dot(wide, wide)
     return mean * unit, math.sqrt(deviations / len(wide)) * unit
+
+
+def _means_and_stds(wide: Array) -> tuple[Array, Array]:
+    """`_mean_and_std` of each row. The values were float32, so they need no rescaling."""
+    count = wide.shape[1]
+    means, squares = np.einsum("ij->i", wide) / count, squares_of_rows(wide)
+    deviations = squares - means * means * count
+    cancelled = deviations * _MAX_CANCELLATION < squares
+    deviations[cancelled] = squares_of_rows(wide[cancelled] - means[cancelled, None])
+    return means, np.sqrt(deviations / count)

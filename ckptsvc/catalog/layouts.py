@@ -60,6 +60,12 @@ class Tensor:
         stop = self.numel if stop is None else stop
         return self.layout.fragments(start, stop, self.dtype.size) if start < stop else iter(())
 
+    def rank_of(self, element: int) -> int | None:
+        """The rank whose file holds the element at this row-major position."""
+        if type(layout := self.layout) is EvenSplit:  # `stats` asks for every tensor
+            return layout.partitions.files[element // layout.length].rank
+        return self.locate(element)[0].rank
+
     def locate(self, element: int) -> tuple[File, int]:
         """The file and byte offset of the element at this row-major position."""
         start, _, file, offset, strides, box = next(self.fragments(element, element + 1))

@@ -6,6 +6,7 @@ import math
 import sys
 from argparse import ArgumentParser, Namespace
 from dataclasses import replace
+from itertools import chain, repeat, zip_longest
 from typing import TYPE_CHECKING
 
 from .. import inspection
@@ -85,33 +86,33 @@ def _follow(args: Namespace) -> None:
 def _show(result: Stats) -> None:
     terminal.print_line(f"Took {result.path} ({result.chosen})")
     terminal.print_line()
-    terminal.print_table(headed(_COLUMNS.split(), result.tensors, _cells), numeric=range(2, 13))
+    levels = " ▁▂▃▄▅▆▇█" if "utf" in (sys.stdout.encoding or "").lower() else " .:-=+*#@"
+    terminal.print_table(chain([_COLUMNS.split()], map(_cells, result.tensors, repeat(levels))), numeric=range(2, 13))
 
 
-def _cells(row: TensorStats) -> list[str]:
+def _cells(row: TensorStats, levels: str) -> list[str]:
     return [
         row.name,
         row.state,
-        *map(number, (row.min, row.max, row.mean, row.std, row.norm)),
+        *["-" if value is None else f"{value:.4g}" for value in (row.min, row.max, row.mean, row.std, row.norm)],
         "-" if row.zero_share is None else f"{100 * row.zero_share:.3g}%",
         str(row.nan_count),
         str(row.inf_count),
         number(row.update_ratio),
         "-" if row.outlier is None else f"{row.outlier:.1f}",
         _rank(row.non_finite_rank if row.nan_count or row.inf_count else row.peak_rank),
-        _sparkline(row.histogram),
+        _sparkline(row.histogram, levels),
     ]
 
 
-def _sparkline(histogram: Histogram | None) -> str:
+def _sparkline(histogram: Histogram | None, levels: str) -> str:
     """A histogram as one line of bars, from the minimum to the maximum. A bin that is not empty is always visible."""
     if histogram is None:
         return ""
-    levels = " ▁▂▃▄▅▆▇█" if "utf" in (sys.stdout.encoding or "").lower() else " .:-=+*#@"
     per_bar = math.ceil(len(histogram.counts) / _SPARKLINE_WIDTH)
-    bars = [sum(histogram.counts[at : at + per_bar]) for at in range(0, len(histogram.counts), per_bar)]
-    tallest = max(bars)
-    return "".join(levels[math.ceil(bar / tallest * (len(levels) - 1))] for bar in bars)
+    bars = list(map(sum, zip_longest(*[iter(histogram.counts)] * per_bar, fillvalue=0)))
+    tallest, top = max(bars), len(levels) - 1
+    return "".join([levels[-(-bar * top // tallest)] for bar in bars])
 
 
 def _show_series(series: Series) -> None:

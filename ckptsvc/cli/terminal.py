@@ -7,10 +7,11 @@ import dataclasses
 import json
 import os
 import sys
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice, zip_longest
 from typing import Any
+
+from zlib_ng import zlib_ng as zlib
 
 from ..documents import error_fields, fields_of
 from ..errors import CkptsvcError
@@ -22,8 +23,12 @@ _BLOCK_ROWS = 1000
 
 
 def print_line(line: str = "") -> None:
+    _print_encodable(inert(line))
+
+
+def _print_encodable(text: str) -> None:
     encoding = sys.stdout.encoding or "utf-8"
-    print(inert(line).encode(encoding, "backslashreplace").decode(encoding))
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
 
 
 def warn(warnings: Iterable[str]) -> None:
@@ -78,7 +83,7 @@ def exit_with(status: int) -> None:
         sys.exit(status)
 
 
-def print_table(rows: Sequence[Sequence[str]], numeric: Sequence[int] = ()) -> None:
+def print_table(rows: Iterable[Sequence[str]], numeric: Sequence[int] = ()) -> None:
     """Never wraps or cuts, so that a name can be copied and the table searched with grep.
 
     The rows wait in compressed blocks until the widths are known, so that lazily built ones take little memory.
@@ -92,9 +97,8 @@ def print_table(rows: Sequence[Sequence[str]], numeric: Sequence[int] = ()) -> N
     formats = [f"%{'' if at in numeric else '-'}{width}s" for at, width in enumerate(widths)]
     templates = ["  ".join(formats[:count]) for count in range(len(widths) + 1)]
     for packed in blocks:
-        for line in zlib.decompress(packed).decode().split("\n"):
-            cells = tuple(line.split("\t")) if line else ()
-            print_line((templates[len(cells)] % cells).rstrip())
+        lines = (tuple(line.split("\t")) if line else () for line in zlib.decompress(packed).decode().split("\n"))
+        _print_encodable("\n".join([(templates[len(cells)] % cells).rstrip() for cells in lines]))
 
 
 @contextlib.contextmanager
