@@ -195,3 +195,18 @@ def test_names_cannot_steer_the_terminal(command, tmp_path, cli):
         )  # its second moments are negative
     other = [tmp_path / "global_step1"] if command == ["diff"] else []
     assert r"a\x1b[2J\n\u202e" in cli(*command, tmp_path, *other).stdout
+
+
+@pytest.mark.parametrize("length", [1, 2, 37, 8192])
+def test_small_tensors_that_are_measured_together_get_the_figures_of_each_alone(length, tmp_path):
+    noise = torch.randn(length, generator=torch.Generator().manual_seed(length))
+    kinds = [noise * scale + shift for scale in (1e-44, 1e-20, 0.01, 300, 5e37) for shift in (0, 1, -1e4)]
+    kinds += [noise.sign(), noise.relu(), noise * 0, noise.bfloat16(), noise.half(), noise.log(), 1 / noise.relu()]
+    kinds.append(torch.where(noise > 0, 3e38, -1e-44))
+    tensors = {f"w{n}.{copy}": kind.clone() for n, kind in enumerate(kinds) for copy in range(4)}
+    save_file(tensors, tmp_path / "model.safetensors")
+    checkpoint = ckptsvc.open(tmp_path)
+    for row in ckptsvc.stats(checkpoint).tensors:
+        (alone,) = ckptsvc.stats(checkpoint, include=row.name).tensors
+        alone.outlier = row.outlier
+        assert repr(row) == repr(alone)
