@@ -227,8 +227,7 @@ class PlannedFile:
                 yield output, (output.source, skipped + first, skipped + last), offset + first * size
 
 
-@dataclass(frozen=True)
-class PlannedFiles:
+class PlannedFiles(NamedTuple):
     """All files of one output, in the order in which they are published. A loader looks for the last one."""
 
     names: Sequence[str]

@@ -36,7 +36,8 @@ def dot(a: Array, b: Array) -> float:
 
 def squares_of_rows(rows: Array) -> Array:
     """`dot(row, row)` for each row, which must not be longer than LONGEST_PLAIN_DOT."""
-    return np.matmul(rows[:, None, :], rows[:, :, None]).ravel()
+    sums: Array = np.matmul(rows[:, None, :], rows[:, :, None])
+    return sums.ravel()
 
 
 def finite(value: float) -> float | None:

@@ -50,9 +50,7 @@ class Selection:
         """Each parameter once, under its stored name unless only a tied name was asked for."""
         chosen: dict[str, tuple[str, Parameter]] = {}
         for name, parameter in catalog.parameters.items():
-            if self.selects(name, catalog) and (
-                name == parameter.name or parameter.name not in chosen
-            ):
+            if self.selects(name, catalog) and (name == parameter.name or parameter.name not in chosen):
                 chosen[parameter.name] = name, parameter
         return dict(chosen.values())
 

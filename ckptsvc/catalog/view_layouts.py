@@ -59,7 +59,7 @@ def is_reordered(tensor: Tensor) -> bool:
     return layout.is_reordered if isinstance(layout, View) else isinstance(layout, SingleFile) and bool(layout.strides)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(unsafe_hash=True, slots=True)
 class Subrange(View):
     """Consecutive elements of `source` from `start` on, in a new shape: a reshape, or a slice of dimension 0."""
 
@@ -76,7 +76,7 @@ class Subrange(View):
         return is_reordered(self.source)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(unsafe_hash=True, slots=True)
 class Strided(View):
     """`source.flatten().as_strided(shape, strides, start)`: any combination of slices and transposes."""
 
@@ -99,7 +99,7 @@ class Strided(View):
         return self.first_transposed_dim is not None or is_reordered(self.source)
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class PermutedRows(View):
     """`source[order]`."""
 

@@ -15,7 +15,6 @@ from ..formats.safetensors.conventions import DIFFUSERS_MODEL
 from ..transforms import Context
 from ..transforms.architectures import may_save_other_names, trainer_of
 from ..transforms.base import Config, is_diffusers
-from ..transforms.embeddings import embedding_shapes, numbers, other_vocabulary
 from ..wording import option
 
 _RANDOM = "from_pretrained does not know such names, and would leave the weights random."
@@ -142,6 +141,8 @@ def _hf() -> str:
 
 def _size_mismatch(exported: Catalog, context: Context, config: Config) -> str | None:
     """A config may describe several sub-models, so a size counts as wrong only if it fits none of them."""
+    from ..transforms.embeddings import embedding_shapes, numbers, other_vocabulary
+
     if found := other_vocabulary(exported, config):
         return f"{found[0]} has {found[1]} rows, which is not its vocab_size"
     widths = set(numbers(config, r"(hidden|embedding|emb)_size$|^(n_embd|d_model|dim)$|_(embed(_proj)?|emb)_dim$"))

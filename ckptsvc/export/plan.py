@@ -6,7 +6,8 @@ A plan is a plain value. The same catalog, options and assets always give the sa
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 from ..catalog import WEIGHT, Catalog, DType
 from ..errors import ExportRefused
@@ -24,8 +25,7 @@ from .assets import Assets
 from .loader_warnings import loader_warnings
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(NamedTuple):
     files: tuple[PlannedFile, ...]  # the weights file or its index comes last, so a loader never sees a partial model
     catalog: Catalog  # what the files hold, under the exported names
     warnings: tuple[str, ...]

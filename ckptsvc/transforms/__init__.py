@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from ..catalog import Catalog
-from .adapter import adapter
 from .base import Configs, Context
 from .cast import cast, keep_fp32
 from .hf import hf
@@ -17,9 +16,18 @@ from .select import select
 
 __all__ = ["Configs", "Context", "combine", "transform"]
 
+
+def _adapter(catalog: Catalog, context: Context) -> Catalog:
+    if not context.options.adapter:
+        return catalog
+    from .adapter import adapter
+
+    return adapter(catalog, context)
+
+
 # In the order in which they run. The patterns of `keep_fp32` and `select` match the checkpoint's own names. `cast`
 # comes before `select` because it must see the whole model to tell which tensors are quantized.
-TRANSFORMS: tuple[Callable[[Catalog, Context], Catalog], ...] = (cast, keep_fp32, select, adapter, rename, hf)
+TRANSFORMS: tuple[Callable[[Catalog, Context], Catalog], ...] = (cast, keep_fp32, select, _adapter, rename, hf)
 
 
 def combine(steps: Sequence[Context], base: Context | None) -> Context:

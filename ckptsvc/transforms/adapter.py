@@ -24,8 +24,6 @@ _ROOT = "base_model.model."
 
 
 def adapter(catalog: Catalog, context: Context) -> Catalog:
-    if not context.options.adapter:
-        return catalog
     config = context.configs.adapter
     _require_known_method(config)
     warnings = [warning for warning in catalog.warnings if warning != FROZEN_WEIGHTS_EXCLUDED]  # of the base model

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 from ...catalog import Catalog
 from ...errors import AccessDenied, CkptsvcError, DamagedCheckpoint, NotFound
+from ...memory import release_freed
 from ...sorting import natural_key
 from ...storage import Listing, Store
 from ..base import Format, ReadOptions
@@ -26,6 +27,7 @@ _SAVE_FOLDER = re.compile(r"(checkpoint|ckpt|(global_)?step|iter(ation)?|epoch)[
 _MOST_NESTED_SAVE_FOLDERS = 3
 _DEEPEST_WALK = 12
 _MOST_LEFT_OUT = 1000
+_MANY_TENSORS = 10_000  # their pickle leaves megabytes of buffers behind
 
 
 @dataclass(frozen=True)
@@ -106,6 +108,8 @@ class Step:
             found = self._on_other_node(store, folder)
             paths.setdefault(store.resolved(found), found)
         catalog = self.format.read(store, list(paths.values()), options)
+        if len(catalog.parameters) > _MANY_TENSORS:
+            release_freed()
         if self.format.sharded:
             return catalog
         if catalog.training.step is None:

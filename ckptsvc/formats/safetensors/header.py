@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import json
-import re
 from array import array
 from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache, partial
@@ -22,7 +21,6 @@ from ...wording import option
 
 METADATA = "__metadata__"
 _LENGTH_BYTES = 8
-_SURROGATE = re.compile(r"[\ud800-\udfff]")
 _compact = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encode
 
 
@@ -138,7 +136,7 @@ def _metadata(header: dict[str, Any], file: File) -> dict[str, str]:
 
 def _is_text(value: Any) -> bool:
     """JSON can hold an unpaired surrogate, which is not valid Unicode."""
-    return type(value) is str and (value.isascii() or not _SURROGATE.search(value))
+    return type(value) is str and (value.isascii() or value.encode(errors="replace").decode() == value)
 
 
 def _entry(name: str, fields: Any, file: File) -> tuple[int, Entry]:

@@ -122,7 +122,8 @@ class TorchFiles:
         else:
             self._bytes_kept = kept
         try:
-            root, _ = unpickle(pickle, 0, builders({}, self._verbatim), file, shortcut=_shortcut_for(pickle))
+            shortcut = _shortcut_for(pickle, self._verbatim)
+            root, _ = unpickle(pickle, 0, builders({}, self._verbatim), file, shortcut=shortcut)
         except Truncated:
             raise damaged(file, "holds a malformed pickle (it has no end)") from None
         trees[key] = root
@@ -238,12 +239,12 @@ def damaged_archives(store: Store, paths: Iterable[tuple[str, int | None]]) -> I
                 continue
 
 
-def _shortcut_for(pickle: bytes) -> Shortcut | None:
+def _shortcut_for(pickle: bytes, verbatim: bool) -> Shortcut | None:
     if len(pickle) < _LARGE_PICKLE:
         return None
     from .items import ItemReader  # compiling its patterns costs more than they save on a small pickle
 
-    return ItemReader()
+    return ItemReader(verbatim)
 
 
 def _repeated_bytes(stored: StoredTensor) -> int:

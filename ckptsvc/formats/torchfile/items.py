@@ -7,12 +7,14 @@ from __future__ import annotations
 
 import re
 import struct
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from .inert import PERSISTENT_ID
+from .inert import PERSISTENT_ID, Name, Opaque
+from .pickling import Call, Unshared
 from .unpickle import Interpreter
-from .values import Storage, StoredTensor
+from .values import REBUILD_V2, Storage, StoredTensor
 
 _GET = rb"(?:h.|j....)"
 _COUNT = rb"(?:K.|M..|J...[\0-\x7f])"
@@ -31,20 +33,35 @@ _index = struct.Struct("<I").pack
 _TEXT, _LONG_GET, _LONG_PUT, _EMPTY_DICT = b"Xjr}"
 _OPERATIONS_IN_AN_ITEM = 12  # what one counts towards the limit, by the time and memory that it takes
 _MOST_CACHED = 1024
+_SIZE_CLASS = Name("torch", "Size")
 
 _Found = tuple[Any, int, int]  # a value, the position after it, and the memo's new size
+
+
+@dataclass(slots=True)
+class _Rebuild(Call):
+    """The call that rebuilds a tensor that is `like` another, from a storage of its own."""
+
+    like: Opaque
+    storage: Storage
+
+    def reduce(self) -> tuple[Name, tuple[Any, ...]]:
+        return self.like.maker, (self.storage, *self.like.arguments[1:])
 
 
 class ItemReader:
     """A shortcut for `unpickle`, for one pickle. It puts keys and values on the stack.
 
     A memo entry never changes, so records that differ only in their storage's key and memo numbers are decoded once.
+    A `verbatim` tree is only pickled again, so it gets smaller values that load as the same objects.
     """
 
-    def __init__(self) -> None:
-        self._sizes: dict[tuple[bytes, ...], tuple[int, ...]] = {}
+    def __init__(self, verbatim: bool = False) -> None:
+        self._verbatim = verbatim
+        self._versions: dict[int, Unshared] = {}
+        self._sizes: dict[tuple[bytes, ...], Any] = {}
         # The fields of the persistent id before and after the key, and a tensor that is like the others.
-        self._tensors: dict[tuple[bytes, ...], tuple[tuple[Any, ...], tuple[Any, ...], StoredTensor]] = {}
+        self._tensors: dict[tuple[bytes, ...], tuple[tuple[Any, ...], tuple[Any, ...], Any]] = {}
 
     def __call__(self, pickle: Interpreter, position: int) -> tuple[int, int]:
         data, stack, memo, needed, first = pickle.data, pickle.stack, pickle.memo, pickle.needed, len(pickle.stack)
@@ -81,7 +98,7 @@ class ItemReader:
             if (match := _VERSION.match(data, position)) and match[1] == _index(size):
                 name = pickle.memo[_number(match[2])]
                 if type(name) is str and name == "version":
-                    return {name: match[3][0]}, match.end(), size + 1
+                    return self._version(name, match[3][0]), match.end(), size + 1
         elif match := _SIZE.match(data, position):
             if match[3] == _index(size + 2):
                 return self._size(pickle, match.group(1, 2)), match.end(), size + 3
@@ -92,10 +109,18 @@ class ItemReader:
                 return self._tensor(pickle, key.decode(), match.group(1, 5, 6, 7, 8, 9, 10, 11)), match.end(), end
         return None
 
+    def _is_verbatim(self, value: Any, maker: Name) -> bool:
+        return self._verbatim and type(value) is Opaque and type(value.maker) is Name and value.maker == maker
+
+    def _version(self, name: str, number: int) -> Any:
+        if not self._verbatim:
+            return {name: number}
+        return self._versions.get(number) or self._versions.setdefault(number, Unshared(name, number))
+
     def _size(self, pickle: Interpreter, record: tuple[bytes, ...]) -> Any:
         if (value := self._sizes.get(record)) is None:
             value = pickle.call(pickle.memo[_number(record[0])], ((*_numbers(record[1]),),))
-            if type(value) is tuple and len(self._sizes) < _MOST_CACHED:
+            if (type(value) is tuple or self._is_verbatim(value, _SIZE_CLASS)) and len(self._sizes) < _MOST_CACHED:
                 self._sizes[record] = value
         return value
 
@@ -103,7 +128,7 @@ class ItemReader:
         if similar := self._tensors.get(record):
             before, after, tensor = similar
             if type(storage := pickle.call(PERSISTENT_ID, (*before, key, *after))) is Storage:
-                return StoredTensor(storage, *tensor[1:])
+                return _Rebuild(tensor, storage) if self._verbatim else StoredTensor(storage, *tensor[1:])
         head, device, known_device, count, offset, shape, strides, hooks = record
         rebuild, kind, class_ = (pickle.memo[_number(get)] for get in _GETS.findall(head))
         after = (pickle.memo[_number(known_device)] if known_device else device[4:].decode(), _number(count))
@@ -112,7 +137,7 @@ class ItemReader:
         value = pickle.call(
             rebuild, (storage, _number(offset), (*_numbers(shape),), (*_numbers(strides),), False, no_hooks)
         )
-        if type(value) is StoredTensor and len(self._tensors) < _MOST_CACHED:
+        if (type(value) is StoredTensor or self._is_verbatim(value, REBUILD_V2)) and len(self._tensors) < _MOST_CACHED:
             self._tensors[record] = (kind, class_), after, value
         return value
 

@@ -3,24 +3,34 @@
 from __future__ import annotations
 
 import struct
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any
 
 from ...errors import ExportRefused
 from .inert import STAND_IN, Name, Opaque
 
 _CONSTANTS = {None: b"N", True: b"\x88", False: b"\x89"}
+_with_number = struct.Struct("<cI").pack
 
 
-class Call(ABC):
+class Call:
     """A value that is pickled as one function call. It is expanded only while it is written, to save memory."""
 
     __slots__ = ()
 
-    @abstractmethod
     def reduce(self) -> tuple[Name, tuple[Any, ...]]:
         """The function and its arguments."""
+        raise NotImplementedError
+
+
+class Unshared:
+    """Stands for many equal dicts, to save memory. Each use of it is pickled as a dict of its own."""
+
+    __slots__ = ("items",)
+
+    def __init__(self, *items: Any) -> None:
+        self.items = items  # keys and values in turn
 
 
 def dumps(root: Any, persistent_id: Callable[[Any], tuple[Any, ...] | None]) -> bytes:
@@ -30,11 +40,11 @@ def dumps(root: Any, persistent_id: Callable[[Any], tuple[Any, ...] | None]) -> 
         writer.save(root)
     except RecursionError:
         raise _cannot_pickle("a tuple or an argument that contains itself") from None
-    return b"\x80\x02" + bytes(writer.out) + b"."
+    return writer.finish()
 
 
 def ordered_dict(entries: dict[Any, Any], attributes: Any = None) -> Opaque:
-    contents = [item for pair in entries.items() for item in pair]
+    contents = [*chain.from_iterable(entries.items())]
     return Opaque(Name("collections", "OrderedDict"), (), attributes, contents, keyed=True)
 
 
@@ -51,9 +61,15 @@ def _cannot_pickle(what: str) -> ExportRefused:
 
 class _Writer:
     def __init__(self, persistent_id: Callable[[Any], tuple[Any, ...] | None]) -> None:
-        self.out = bytearray()
+        self.out = bytearray(b"\x80\x02")
         self._persistent_id = persistent_id
-        self._memo: dict[int, tuple[int, Any]] = {}  # by id; holding the value keeps its id from being reused
+        self._memo: dict[int, int] = {}  # by id
+        self._memoized: list[Any] = []  # holding a value keeps its id from being reused
+
+    def finish(self) -> bytes:
+        self._memo.clear()
+        self.out += b"."
+        return bytes(self.out)
 
     def save(self, value: Any) -> None:
         kind, out = type(value), self.out
@@ -64,10 +80,15 @@ class _Writer:
         elif kind is float:
             out += b"G" + struct.pack(">d", value)
         elif id(value) in self._memo:
-            out += b"j" + struct.pack("<I", self._memo[id(value)][0])
+            out += _with_number(b"j", self._memo[id(value)])
         elif kind is str:
-            self._immutable(value)
+            raw = value.encode("utf-8", "surrogatepass")
+            out += _with_number(b"X", len(raw)) + raw
             self._memoize(value)
+        elif kind is Unshared:
+            out += b"}" + _with_number(b"r", len(self._memoized))
+            self._memoized.append(None)
+            self._fill(value.items, keyed=True)
         elif (identity := self._persistent_id(value)) is not None:
             self._temporary_tuple(identity)
             out += b"Q"
@@ -88,15 +109,18 @@ class _Writer:
 
     def _temporary_tuple(self, items: tuple[Any, ...]) -> None:
         """Write a tuple, and the tuples in it, without memoizing them."""
-        self.out += b"("
+        out, memo = self.out, self._memo
+        out += b"("
         for item in items:
             if type(item) is int:
                 self._integer(item)
             elif type(item) is tuple:
                 self._temporary_tuple(item)
+            elif id(item) in memo:
+                out += _with_number(b"j", memo[id(item)])
             else:
                 self.save(item)
-        self.out += b"t"
+        out += b"t"
 
     def _integer(self, value: int) -> None:
         if 0 <= value < 256:
@@ -109,10 +133,7 @@ class _Writer:
 
     def _immutable(self, value: Any) -> None:
         kind = type(value)
-        if kind is str:
-            raw = value.encode("utf-8", "surrogatepass")
-            self.out += b"X" + struct.pack("<I", len(raw)) + raw
-        elif kind is tuple:
+        if kind is tuple:
             self.out += b"("
             for item in value:
                 self.save(item)
@@ -149,5 +170,7 @@ class _Writer:
             self.out += b"u" if keyed else b"e"
 
     def _memoize(self, value: Any) -> None:
-        number, _ = self._memo.setdefault(id(value), (len(self._memo), value))
-        self.out += b"r" + struct.pack("<I", number)
+        number = self._memo.setdefault(id(value), len(self._memoized))
+        if number == len(self._memoized):
+            self._memoized.append(value)
+        self.out += _with_number(b"r", number)

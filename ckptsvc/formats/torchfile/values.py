@@ -31,7 +31,7 @@ STORAGE_DTYPES = {
 # The legacy container can be read only if every storage's size is known, even if its dtype cannot be exported.
 _OTHER_STORAGE_SIZES = {"ComplexDoubleStorage": 16, "QInt32Storage": 4}
 _NUMPY_SCALARS = {"f8": "<d", "f4": "<f", "f2": "<e", "i8": "<q", "i4": "<i", "b1": "<?"}
-_REBUILD_V2 = Name("torch._utils", "_rebuild_tensor_v2")
+REBUILD_V2 = Name("torch._utils", "_rebuild_tensor_v2")
 _REBUILD_V3 = Name("torch._utils", "_rebuild_tensor_v3")
 _REBUILD_SUBCLASS = Name("torch._utils", "_rebuild_wrapper_subclass")
 _CASTS_ON_THE_FLY = re.compile(
@@ -133,10 +133,10 @@ def _tensor_v3(storage: Any, offset: Any, shape: Any, strides: Any, *rest: Any) 
 def _tensor_with_attributes(rebuild: Any, class_: Any, arguments: Any, attributes: Any) -> StoredTensor:
     if type(rebuild) is Name and rebuild == _REBUILD_SUBCLASS:
         return _weight_inside(class_, arguments, attributes)
-    if type(rebuild) is not Name or rebuild not in (_REBUILD_V2, _REBUILD_V3) or type(arguments) is not tuple:
+    if type(rebuild) is not Name or rebuild not in (REBUILD_V2, _REBUILD_V3) or type(arguments) is not tuple:
         raise ValueError
     arguments = arguments[:8]
-    tensor = _tensor_v2(*arguments) if rebuild == _REBUILD_V2 else _tensor_v3(*arguments)
+    tensor = _tensor_v2(*arguments) if rebuild == REBUILD_V2 else _tensor_v3(*arguments)
     label = attributes.get("ds_id") if type(attributes) is dict else None
     return tensor._replace(label=label) if type(label) is str else tensor
 
@@ -196,7 +196,7 @@ _BUILDERS: Builders = {
     Name("collections", "defaultdict"): lambda _factory=None: {},
     Name("torch", "Size"): as_counts,
     Name("torch._utils", "_rebuild_tensor"): _tensor_v2,
-    _REBUILD_V2: _tensor_v2,
+    REBUILD_V2: _tensor_v2,
     _REBUILD_V3: _tensor_v3,
     Name("torch._tensor", "_rebuild_from_type"): _tensor_with_attributes,
     Name("torch._tensor", "_rebuild_from_type_v2"): _tensor_with_attributes,

@@ -20,7 +20,7 @@ import ckptsvc
 from ckptsvc.cli.app import run
 from ckptsvc.formats.dcp import entries, records
 from ckptsvc.formats.dcp.metadata import read_metadata
-from ckptsvc.formats.torchfile import Opaque, StoredTensor, TorchFiles, archive, items
+from ckptsvc.formats.torchfile import Opaque, StoredTensor, TorchFiles, archive, items, pickling
 from ckptsvc.storage import Store
 from tests.support.at_scale import Model, write_deepspeed
 from tests.support.sparse_checkpoints import write_dcp
@@ -91,6 +91,10 @@ def test_inspect_says_which_chunks_it_left_unread_and_a_conversion_reads_them(tm
 
 
 def comparable(value):
+    if isinstance(value, pickling.Call):
+        value = Opaque(*value.reduce())
+    if type(value) is pickling.Unshared:
+        value = dict([value.items])
     if type(value) is Opaque:
         return ("object", *map(comparable, (value.maker, value.arguments, value.state, list(value.contents))))
     if type(value) is dict:
@@ -119,7 +123,7 @@ def test_a_large_state_dict_is_read_as_the_interpreter_reads_it(tmp_path, monkey
 
     quick = root()
     assert {type(found[0]) for found in counts if found} == (
-        {Opaque, dict} if verbatim else {StoredTensor, tuple, dict}
+        {Opaque, items._Rebuild, pickling.Unshared} if verbatim else {StoredTensor, tuple, dict}
     )
     monkeypatch.setattr(archive, "_LARGE_PICKLE", 1 << 30)
     assert quick == root()

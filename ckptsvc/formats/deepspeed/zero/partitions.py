@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate, repeat
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from ....catalog import (
     WEIGHT,
@@ -35,8 +35,7 @@ if TYPE_CHECKING:
 MOMENTUM = "momentum_buffer"
 
 
-@dataclass(frozen=True)
-class BufferPlan:
+class BufferPlan(NamedTuple):
     """One flat buffer: how long each rank's partition is, and where each parameter begins."""
 
     length: int
