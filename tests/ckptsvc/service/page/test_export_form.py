@@ -242,6 +242,39 @@ def test_a_path_on_the_server_needs_a_job(page, visit, server, root):
     assert "config.json" in [file["name"] for file in finished_job(page, server)["items"][0]["files"]]
 
 
+def test_the_whole_run_includes_a_step_that_was_just_saved(page, visit, root):
+    for step in (1, 2):
+        write_run(root / "live", SHAPES, 1, 3, step=step)
+    visit("live/global_step1")
+    choose(page, "The whole run")
+    expect(page.locator("pre")).to_contain_text("global_step2")
+    write_run(root / "live", SHAPES, 1, 3, step=3)
+    expect(page.locator("pre")).to_contain_text("global_step3")
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_the_chosen_model_is_the_one_exported(page, visit, server, root):
+    models = {"model": {"w": torch.ones(2)}, "ema": {"w": torch.zeros(2)}}
+    dcp.save(models, checkpoint_id=root / "two/step_1")
+    visit("two/step_1")
+    page.get_by_label("Model", exact=True).select_option(label="ema")
+    expect(page.locator("pre")).to_contain_text("--key ema")
+    assert_same_tensors(load_file(saved(page, "model.safetensors")), models["ema"])
+    choose(page, "Start a job")
+    output = finished_job(page, server)["items"][0]["output"]
+    assert_same_tensors(load_file(f"{output}/model.safetensors"), models["ema"])
+
+
+def test_a_step_without_its_optimizer_files_gives_its_weights(page, visit, root):
+    case = Case.named("z2-fp16")
+    shutil.copytree(case.run, root / "slim", ignore=shutil.ignore_patterns("*optim_states.pt"))
+    visit("slim/global_step3")
+    expect(page.locator(".export .notice.bad")).to_contain_text("“Allow missing” exports the weights")
+    page.get_by_label("Allow missing").check()
+    weight = load_file(saved(page, "model.safetensors"))["embed.weight"]
+    assert weight.equal(case.weights["embed.weight"].half().float())
+
+
 def test_every_declared_option_has_a_control_or_an_aim(page, visit):
     visit(f"{AWKWARD}/global_step4")
     helps = set()
@@ -323,7 +356,7 @@ def test_a_deleted_step_is_not_downloaded(page, visit, root):
 
 def test_missing_weights_and_warnings_are_on_the_form(page, visit):
     visit("z3-exclude-frozen/global_step3", token="reader")
-    expect(page.locator(".missing")).to_contain_text("lacks any frozen weights of the model. So does this export")
+    expect(page.locator(".missing")).to_contain_text("lacks the frozen weights of the model. So does this export")
     expect(page.locator(".export")).to_contain_text("saved with exclude_frozen_parameters")
     expect(page.get_by_role("button", name="Start a job")).to_be_disabled()
 

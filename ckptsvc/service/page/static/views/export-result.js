@@ -129,7 +129,7 @@ function missingWeights({ offer, given, aim }, preview) {
   const { names, all_named: allNamed } = offer.missing;
   const count = names.length
     ? `${allNamed ? "" : "at least "}${counted(names.length, "weight")}`
-    : "any frozen weights";
+    : "the frozen weights";
   const isHarmless = preview?.lacks_weights === false;
   let consequence = "";
   if (given.adapter) consequence = "An adapter does not need them.";

@@ -8,7 +8,7 @@ import { AIMS, Choices } from "./export-choices.js";
 import { OptionControls, stepControls } from "./export-controls.js";
 import { ExportResult } from "./export-result.js";
 
-export function exportView({ item, run, onRun = (callback) => run.then(callback), query, key, signal }) {
+export function exportView({ item, onRun, query, key, signal }) {
   return new Loader(signal).load([item.version, key], "Looking at what this step holds", async (signal) => {
     const offer =
       item.health === "ok" ? await call(["checkpoints", item.id, "aims"], { query: { key }, signal }) : unopened(item);
