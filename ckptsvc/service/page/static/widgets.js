@@ -44,21 +44,6 @@ export function failure(error, retry) {
   );
 }
 
-/** Shows `label` in the box until `make` gives its content, or else the error with a way to try again. */
-export function load(box, signal, label, make) {
-  const attempt = async () => {
-    fill(box, loading(label));
-    try {
-      const content = await make();
-      if (!signal.aborted) fill(box, content);
-    } catch (error) {
-      if (!signal.aborted) fill(box, failure(error, attempt));
-    }
-  };
-  attempt();
-  return box;
-}
-
 /** Renders a long list a few rows at a time. Returns the button that adds more. */
 export function paginated(parent, items, render) {
   let shown = 0;

@@ -21,8 +21,9 @@ from transformers import AutoModelForCausalLM
 import ckptsvc
 from ckptsvc.options import OPTIONS
 from ckptsvc.service.registry import checkpoint_id
+from tests.support.browsing import SCANNING_ALWAYS, held_request
 from tests.support.cases import Case, assert_same_tensors, tree
-from tests.support.processes import ROOT, eventually, serving
+from tests.support.processes import ROOT, serving
 from tests.support.synthetic import write_run
 
 LORA = Case.named("hf-trainer-lora-z3")
@@ -54,8 +55,7 @@ def truths(root):
 
 @pytest.fixture(scope="module")
 def server(root, truths):
-    quick = "from ckptsvc.service import registry; registry._QUICK_SCAN_SECONDS = 60"
-    with serving(root, "--token", TOKEN, "--read-token", "reader", before=quick) as client:
+    with serving(root, "--token", TOKEN, "--read-token", "reader", before=SCANNING_ALWAYS) as client:
         client.headers["Authorization"] = f"Bearer {TOKEN}"
         yield client
 
@@ -285,16 +285,13 @@ def test_every_declared_option_has_a_control_or_an_aim(page, visit):
 
 
 def test_a_late_answer_does_not_replace_a_newer_choice(page, visit):
-    held = []
-    page.route(re.compile(r"/export\?.*fp16"), lambda route: held.append(route))
     visit(f"{AWKWARD}/global_step1")
     expect(page.get_by_role("link", name=ARCHIVE)).to_be_visible()
-    choose(page, "fp16")
-    eventually(lambda: page.title() and held)  # routes are handled only during a call to the browser
+    held = held_request(page, re.compile(r"/export\?.*fp16"), lambda: choose(page, "fp16"))
     expect(page.get_by_role("link", name=ARCHIVE)).to_have_count(0)
     choose(page, "bf16")
     expect(page.locator("pre")).to_contain_text("--dtype bf16")
-    held[0].continue_()
+    held.continue_()
     assert load_file(saved(page, "model.safetensors"))["layers.0.w"].dtype is torch.bfloat16
 
 
@@ -334,13 +331,10 @@ def test_a_download_that_fails_midway_says_why(page, visit, root):
         file.seek(fragment.offset + 3_000_000)
         file.write(b"\x55\x55")
     visit("corrupt/global_step1", "Full state")
-    held = []
-    page.route("**/v1/downloads/*", lambda route: held.append(route), times=1)
-    page.get_by_role("link", name="model.safetensors").click()
-    eventually(lambda: page.title() and held)
+    held = held_request(page, "**/v1/downloads/*", page.get_by_role("link", name="model.safetensors").click)
     page.get_by_role("link", name="Jobs").click()
     expect(page.get_by_role("heading", name="Jobs")).to_be_visible()
-    held[0].continue_()
+    held.continue_()
     expect(page.locator(".late-failure")).to_contain_text(f"{fragment.file} (rank 0) is corrupt")
 
 

@@ -10,7 +10,8 @@ from playwright.sync_api import expect
 from safetensors.numpy import save_file
 
 from ckptsvc.service.registry import checkpoint_id
-from tests.support.processes import eventually, serving
+from tests.support.browsing import held_request
+from tests.support.processes import serving
 
 # A worker reads slowly, and stands still halfway through its file until it is cancelled.
 HALFWAY = """
@@ -88,14 +89,12 @@ def test_deleting_a_job_removes_its_output(page, tmp_path):
         older, newer = (Path(job["items"][0]["output"]) for job in jobs)
         page.goto(f"{client.base_url}/#/jobs")
         expect(page.locator(".job [role=status]")).to_have_text(["succeeded"] * 2)
-        stale, held = client.get("/v1/jobs").json(), []
-        page.route("**/v1/jobs?*", lambda route: held.append(route), times=1)
-        eventually(lambda: page.title() and held)  # routes are handled only during a call to the browser
+        stale, held = client.get("/v1/jobs").json(), held_request(page, "**/v1/jobs?*", lambda: None)
         page.get_by_role("button", name="Delete", exact=True).first.click()
         assert newer.exists()
         page.get_by_role("button", name="Delete the job and its output").click()
         expect(page.locator(".job")).to_have_count(1)
-        held[0].fulfill(json=stale)
+        held.fulfill(json=stale)
         assert (older.exists(), newer.exists()) == (True, False)
 
         shutil.rmtree(older)
