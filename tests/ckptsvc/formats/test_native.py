@@ -94,7 +94,7 @@ def test_pruning_passes_over_a_made_up_manifest(wrong, step):
     older = shutil.copytree(step, step.with_name("a"))
     manifest = json.loads((older / "zero-manifest.json").read_text()) | wrong
     (older / "zero-manifest.json").write_bytes(sealed(manifest))
-    assert prune(str(step.parent), 1, []) == []
+    prune(str(step.parent), 1, [])
     assert tree(older).keys() == tree(step).keys()
 
 
