@@ -6,8 +6,9 @@ the next tensor's partition comes right after it, so one read for each rank can 
 
 from __future__ import annotations
 
+import struct
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import itemgetter
 
 from ..catalog import EvenSplit, Partitions, Tensor
@@ -16,6 +17,7 @@ from ..storage import File
 _SMALL_PARTITION_BYTES = 16 << 10  # copying this many bytes takes about as long as a separate read
 _LARGEST_GAP = 8 << 10
 _LARGEST_READ = 1 << 20
+_RANKS_AT_ONCE = 8
 
 ElementRange = tuple[Tensor, int, int]  # elements start to stop
 # An element range in bytes: where the tensor's partition begins in each rank's buffer, the partition's length, the
@@ -29,39 +31,57 @@ class CoalescedRead:
     def __init__(self, partitions: Partitions, members: list[_Member]) -> None:
         self._partitions = partitions
         self._members = members
-        self._ranks = [range(start // length, (stop - 1) // length + 1) for _, length, start, stop, _ in members]
+        lowest = min([start // length for _, length, start, _, _ in members])
+        self._ranks = range(lowest, 1 + max([(stop - 1) // length for _, length, _, stop, _ in members]))
 
     def ranges(self) -> Iterator[tuple[File, int, int]]:
         """The (file, offset, size) that `gather` reads."""
-        for rank, left, right in self._range_on_each_rank():
-            yield self._partitions.files[rank], self._partitions.offsets[rank] + left, right - left
+        for rank in self._ranks:
+            if edges := self._edges(rank):
+                yield self._partitions.files[rank], self._partitions.offsets[rank] + edges.start, len(edges)
 
     def gather(self, read: Callable[[File, int, memoryview], None]) -> Iterator[tuple[int, bytearray]]:
         """The number of each element range, and its bytes."""
         members, origin = self._members, self._members[0][0]
-        buffer = memoryview(bytearray(members[-1][0] + members[-1][1] - origin))
-        partitions = [buffer[left - origin : left - origin + length] for left, length, _, _, _ in members]
-        targets = [bytearray() for _ in members]
         files, offsets = self._partitions.files, self._partitions.offsets
-        for rank, left, right in self._range_on_each_rank():
-            read(files[rank], offsets[rank] + left, buffer[left - origin : right - origin])
-            for ranks, partition, joined in zip(self._ranks, partitions, targets, strict=True):
-                if rank in ranks:
-                    joined += partition
-        for (_, length, start, stop, number), joined in zip(members, targets, strict=True):
-            skipped = start % length
-            yield number, joined[skipped : skipped + stop - start]
+        splitter = _splitter(members)
+        buffer = memoryview(bytearray(splitter.size))
 
-    def _range_on_each_rank(self) -> Iterator[tuple[int, int, int]]:
+        def partitions_on(rank: int) -> tuple[bytes, ...]:
+            """Bytes that no member wants are not read, and so are stale."""
+            if edges := self._edges(rank):
+                read(files[rank], offsets[rank] + edges.start, buffer[edges.start - origin : edges.stop - origin])
+            return splitter.unpack(buffer)
+
+        targets = [bytearray() for _ in members]
+        for lowest in self._ranks[::_RANKS_AT_ONCE]:
+            ranks = range(lowest, min(lowest + _RANKS_AT_ONCE, self._ranks.stop))
+            runs = map(b"".join, zip(*map(partitions_on, ranks), strict=True))
+            for (_, length, start, stop, _), run, target in zip(members, runs, targets, strict=True):
+                if (passed := lowest * length) < stop:
+                    target += run[start - passed if start > passed else 0 : stop - passed]
+        return zip(map(itemgetter(-1), members), targets, strict=True)
+
+    def _edges(self, rank: int) -> range:
         """From the first wanted byte to the last and no further, so that consecutive blocks read no byte twice."""
-        members, ranks = self._members, self._ranks
-        indices, distinct = range(len(members)), set(ranks)
-        for rank in range(min(found.start for found in distinct), max(found.stop for found in distinct)):
-            if (first := next((index for index in indices if rank in ranks[index]), None)) is not None:
-                left, length, start, _, _ = members[first]
-                begin = left + max(0, start - rank * length)
-                left, length, _, stop, _ = members[next(index for index in reversed(indices) if rank in ranks[index])]
-                yield rank, begin, left + min(length, stop - rank * length)
+
+        def wanted(members: Iterable[_Member]) -> Iterator[range]:
+            for left, length, start, stop, _ in members:
+                if start < (rank + 1) * length and rank * length < stop:
+                    yield range(left + max(0, start - rank * length), left + min(length, stop - rank * length))
+
+        if not (first := next(wanted(self._members), range(0))):
+            return first
+        return range(first.start, next(wanted(reversed(self._members))).stop)
+
+
+def _splitter(members: list[_Member]) -> struct.Struct:
+    """Cuts one rank's bytes into the members' partitions, in a single call."""
+    fields, end = [], members[0][0]
+    for left, length, _, _, _ in members:
+        fields.append(f"{length}s" if left == end else f"{left - end}x{length}s")
+        end = left + length
+    return struct.Struct("".join(fields))
 
 
 def small_partition_count(tensor: Tensor) -> int:

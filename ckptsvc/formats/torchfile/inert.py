@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -41,8 +41,13 @@ _CHARACTERS_IN_A_VALUE = 64
 _WORTH_REMEMBERING = 8
 
 
-def safe_key(key: Any) -> Any:
-    """The key itself where hashing and comparing it is cheap, and otherwise a stand-in."""
+def safe_keys(keys: list[Any]) -> Iterable[Any]:
+    """Each key itself where hashing and comparing it is cheap, and otherwise a stand-in."""
+    are_names = set(map(type, keys)) == {str} and max(map(len, keys)) <= _LONGEST_TEXT_KEY
+    return keys if are_names else map(_safe_key, keys)
+
+
+def _safe_key(key: Any) -> Any:
     if _is_plain_key(key) or (type(key) is tuple and len(key) <= _LONGEST_TUPLE_KEY and all(map(_is_plain_key, key))):
         return key
     return Opaque(STAND_IN, (key,))

@@ -16,7 +16,7 @@ from typing import Any
 from ... import limits
 from ...storage import File, damaged
 from ..errors import unsupported
-from .inert import PERSISTENT_ID, Name, Opaque, make_walkable, safe_key
+from .inert import PERSISTENT_ID, Name, Opaque, make_walkable, safe_keys
 
 
 class Truncated(Exception):
@@ -225,7 +225,7 @@ class Interpreter:
         if len(items) % 2 or type(target) is list:
             raise ValueError
         if type(target) is dict:
-            target.update(zip(map(safe_key, items[::2]), items[1::2], strict=True))
+            target.update(zip(safe_keys(items[::2]), items[1::2], strict=True))
         else:
             _items_of(target).extend(items)
             target.keyed = True
