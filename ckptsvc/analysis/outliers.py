@@ -8,6 +8,7 @@ from array import array
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache, partial
+from itertools import chain
 from statistics import median_low  # the lower of two, so that one tensor of a pair can stand out
 
 from ..catalog import Tensor
@@ -46,7 +47,7 @@ class OutlierScores:
         """In the order of the calls to `add`. NaN for a tensor without a score."""
         scores = array("d", [math.nan]) * len(self._log_peaks)
         for kinds in self._groups.values():
-            members = [at for groups in kinds.values() for group in groups.values() for at in group]
+            members = array("q", chain.from_iterable(group for groups in kinds.values() for group in groups.values()))
             for groups in kinds.values():
                 for group, baseline in self._baselines(list(groups.values()), members):
                     for at in group:

@@ -1,8 +1,7 @@
-"""The orders in which `stats` lists tensors. Every command's parser loads this module, so it must not import numpy."""
+"""The orders in which `stats` lists tensors. Every command's parser loads this module, so it imports numpy late."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal, get_args
 
@@ -31,6 +30,8 @@ def ranked(rows: Sequence[TensorStats], order: str) -> Sequence[TensorStats]:
     values = column(rows, _FIELDS.get(order, order))
     if order == "name":
         return in_order(rows, sorted(range(len(rows)), key=list(map(natural_key, values)).__getitem__))
-    keys = [math.inf if value is None else -value for value in values]
-    is_finite = [first is None for first in column(rows, "non_finite_index")]
-    return in_order(rows, sorted(sorted(range(len(rows)), key=keys.__getitem__), key=is_finite.__getitem__))
+    import numpy as np  # lists of 150,000 keys and indices would set the peak memory of `stats`
+
+    keys = np.fromiter((np.inf if value is None else -value for value in values), float)
+    is_finite = np.fromiter((first is None for first in column(rows, "non_finite_index")), bool)
+    return in_order(rows, np.lexsort((keys, is_finite)).data)

@@ -27,7 +27,7 @@ from .tensor_stats import TensorStats as TensorStats
 # For each tensor of a job its summary, the Adam update's sum of squares, and for each its first non-finite element.
 _Part = tuple[list[ValueSummary], float, list[int | None]]
 _FEWEST_ROWS = 4
-_STACK_ELEMENTS = 1 << 16
+_STACK_ELEMENTS = 1 << 15
 
 
 @dataclass(frozen=True)

@@ -44,17 +44,16 @@ class TensorStats:
 
 
 _PACKED_FIELDS = [field.name for field in fields(TensorStats)[5:]]  # those after `element_count`
-_Kind = tuple[tuple[int, ...], str, int]  # shape, dtype and element count
+_Kind = tuple[str, tuple[int, ...], str, int]  # state, shape, dtype and element count
 
 
 class PackedRows:
     def __init__(self) -> None:
         self._names: list[str] = []
-        self._states: list[str] = []
         self._kinds: list[_Kind] = []
         self._shared: dict[_Kind, _Kind] = {}
         self._packed: list[bytes] = []
-        self._firsts: list[int | None] = []
+        self._firsts: dict[int, int] = {}  # by row
 
     def append(
         self, name: str, state: str, tensor: Tensor, found: ValueSummary, update_ratio: float | None, first: int | None
@@ -71,20 +70,20 @@ class PackedRows:
             values = (zeros / numel, low, high, finite(mean), finite(std), finite(found.norm))
             peak = (found.peak, peak_index, tensor.rank_of(peak_index))
             figures = (nans, infinities, *values, *peak, None, update_ratio, histogram, *non_finite)
-        self._firsts.append(first)
+        if first is not None:
+            self._firsts[len(self._packed)] = first
         self._names.append(name)
-        self._states.append(state)
-        kind = (tensor.shape, tensor.dtype.full_name, numel)
+        kind = (state, tensor.shape, tensor.dtype.full_name, numel)
         self._kinds.append(self._shared.setdefault(kind, kind))
-        self._packed.append(marshal.dumps(figures, 2))  # later versions spend time on finding shared values
+        self._packed.append(marshal.dumps(figures))
 
     def rows(self, outlier_scores: Sequence[float]) -> Rows[TensorStats]:
         return Rows(range(len(self._packed)), partial(self._row, outlier_scores), partial(self._column, outlier_scores))
 
     def _row(self, scores: Sequence[float], at: int) -> TensorStats:
-        shape, dtype, count = self._kinds[at]
+        state, shape, dtype, count = self._kinds[at]
         figures = marshal.loads(self._packed[at])
-        row = TensorStats(self._names[at], self._states[at], list(shape), dtype, count, *figures)
+        row = TensorStats(self._names[at], state, list(shape), dtype, count, *figures)
         row.outlier = finite(scores[at])
         if packed := figures[-3]:
             start, width, code, counts = packed
@@ -98,5 +97,5 @@ class PackedRows:
         if field == "name":
             return iter(self._names)
         if field == "non_finite_index":
-            return iter(self._firsts)
+            return map(self._firsts.get, range(len(self._packed)))
         return map(itemgetter(_PACKED_FIELDS.index(field)), map(marshal.loads, self._packed))

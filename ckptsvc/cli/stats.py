@@ -58,6 +58,7 @@ def _stats(args: Namespace) -> None:
         result = inspection.stats(
             checkpoint, include=args.include, states=args.state, sort=args.sort or "outlier", progress=progress
         )
+    del checkpoint  # frees its catalog before the table is built
     (terminal.print_json if args.json else _show)(replace(result, tensors=result.tensors[: args.top]))
     terminal.warn([*result.warnings, *result.corrupt])
     terminal.exit_with(bool(result.corrupt))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from itertools import compress
 
 from ...catalog import DType, Parameter
 from ...catalog.wrappers import FROZEN_WEIGHTS_EXCLUDED, absent_bases
@@ -84,8 +85,9 @@ def _ties(model: ModelFile, placed: dict[str, Parameter], stage: int) -> dict[st
         ties[alias] = name
 
     # DeepSpeed misses a module that one parent holds twice, and before 0.9.2 it records no ties at all.
-    uses = Counter(tensor.storage.key for tensor in tensors.values())
-    sharing = {name: tensor for name, tensor in tensors.items() if uses[tensor.storage.key] > 1}
+    keys = [tensor.storage.key for tensor in tensors.values()]
+    shared = {key for key, uses in Counter(keys).items() if uses > 1}
+    sharing = dict.fromkeys(compress(tensors, map(shared.__contains__, keys)))
     owners: dict[StoredTensor, list[str]] = {}
     for name in dict.fromkeys([*filter(sharing.__contains__, placed), *sharing]):
         if name not in ties and _identifies(model, tensors[name], stage):
@@ -131,8 +133,9 @@ def _add_working_copies(model: ModelFile, stored: dict[str, Parameter]) -> None:
 
 def _mark_fp32_parameters(model: ModelFile, stored: dict[str, Parameter]) -> None:
     """Stage 3 can keep some parameters of a 16-bit model in fp32. Their placeholders have that dtype."""
+    fp32 = DType.F32  # looking up a member of an Enum is slow
     for name, placeholder in model.tensors.items():
-        if placeholder.dtype is DType.F32 and name in stored and stored[name].kind == "trainable":
+        if placeholder.dtype is fp32 and name in stored and stored[name].kind == "trainable":
             stored[name] = replace(stored[name], trained_in_fp32=True)
 
 

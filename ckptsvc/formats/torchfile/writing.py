@@ -7,6 +7,7 @@ from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from operator import sub
 from typing import Any, NamedTuple, overload
 
@@ -24,6 +25,7 @@ _ALIGNMENT = 64
 _LOCAL = struct.Struct("<4sHHHHHLLLHH")
 _CENTRAL = struct.Struct("<4sHHHHHHLLLHHHHHLL")
 _END_BYTES = 56 + 20 + 22  # the three records after the central directory
+_ENTRIES_AT_ONCE = 4096
 _ZIP64_VERSION = 45
 _DATE = 0x21  # 1 January 1980, so that the output is reproducible
 _IN_ZIP64 = 0xFFFFFFFF  # in a 32-bit field, says that the value is in the zip64 field
@@ -85,9 +87,8 @@ class _Archive:
         self._folder = folder
         self._members: list[_Member] = []
         self._small_count = len(small)
-        self.head = b"".join(
-            self.add(name, len(data), crc32(data)).local_header() + data for name, data in small.items()
-        )
+        members = ((self.add(name, len(data), crc32(data)).local_header(), data) for name, data in small.items())
+        self.head = b"".join(chain.from_iterable(members))
 
     def add(self, name: str, size: int, crc: int = 0) -> _Member:
         offset = self._members[-1].stop if self._members else 0
@@ -98,7 +99,7 @@ class _Archive:
     def size(self) -> int:
         last = self._members[-1]
         if last.stop >= _ZIP64_FROM:  # some headers have a zip64 field
-            return last.stop + len(self._directory())
+            return last.stop + sum(map(len, self._directory()))
         return last.stop + sum(_CENTRAL.size + len(member.name) for member in self._members) + _END_BYTES
 
     def render(self, crcs: Iterator[int]) -> Iterator[tuple[int, bytes]]:
@@ -107,21 +108,26 @@ class _Archive:
             yield self.base, self.head
         for storage in range(len(self._members) - self._small_count):
             yield self.render_header(storage, next(crcs))
-        yield self.base + self._members[-1].stop, self._directory()
+        offset = self.base + self._members[-1].stop
+        for record in self._directory():
+            yield offset, record
+            offset += len(record)
 
     def render_header(self, storage: int, crc: int) -> tuple[int, bytes]:
         member = self._members[self._small_count + storage]
         member.crc = crc
         return self.base + member.header_offset, member.local_header()
 
-    def _directory(self) -> bytes:
-        entries = b"".join(member.central_header() for member in self._members)
-        count, start = len(self._members), self._members[-1].stop
+    def _directory(self) -> Iterator[bytes]:
+        count, start, size = len(self._members), self._members[-1].stop, 0
+        for at in range(0, count, _ENTRIES_AT_ONCE):
+            yield (entries := b"".join([m.central_header() for m in self._members[at : at + _ENTRIES_AT_ONCE]]))
+            size += len(entries)
         versions = (_ZIP64_VERSION, _ZIP64_VERSION)
-        end64 = struct.pack("<4sQHHLLQQQQ", b"PK\x06\x06", 44, *versions, 0, 0, count, count, len(entries), start)
-        locator = struct.pack("<4sLQL", b"PK\x06\x07", 0, start + len(entries), 1)
-        narrow = (min(count, 0xFFFF), min(count, 0xFFFF), len(entries), _32_bit_field(start))
-        return entries + end64 + locator + struct.pack("<4sHHHHLLH", b"PK\x05\x06", 0, 0, *narrow, 0)
+        end64 = struct.pack("<4sQHHLLQQQQ", b"PK\x06\x06", 44, *versions, 0, 0, count, count, size, start)
+        locator = struct.pack("<4sLQL", b"PK\x06\x07", 0, start + size, 1)
+        narrow = (min(count, 0xFFFF), min(count, 0xFFFF), size, _32_bit_field(start))
+        yield end64 + locator + struct.pack("<4sHHHHLLH", b"PK\x05\x06", 0, 0, *narrow, 0)
 
 
 @dataclass
