@@ -1,5 +1,6 @@
 """What makes large checkpoints affordable, as counts. benchmarks/scale.py has the times and the memory."""
 
+import json
 import os
 import struct
 import zipfile
@@ -139,3 +140,9 @@ def test_a_checksum_of_more_than_4_gib(tmp_path):
     whole.count(file, 0, memoryview(b"data"))
     whole.merge([(file, 0, 4, 4 + zeros, zlib.crc32(bytes(7)))], 0)
     assert whole.checked_bytes == 4 + zeros
+
+
+def test_optimizer_json_is_formatted_as_the_json_module_does(stage3, out):
+    ckptsvc.convert(stage3[0], out, optimizer=True, rename=['w1=é"'], fsync=False)
+    text = (out / "optimizer.json").read_text()
+    assert text == json.dumps(json.loads(text), indent=2) + "\n"

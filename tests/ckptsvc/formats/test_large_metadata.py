@@ -168,3 +168,22 @@ def test_resharding_shares_a_pickle_only_between_ranks_with_nothing_of_their_own
     found = [torch.load(tmp_path / "out" / name(rank), weights_only=False) for rank in range(4)]
     assert [repr(tree["own"]) for tree in found] == [repr(own_state(rank % 2)) for rank in range(4)]
     assert all(len(tree["module"]) == 5 for tree in found)
+
+
+def test_large_client_state_comes_through_a_reshard_unchanged_and_unshared(tmp_path):
+    write_deepspeed(tmp_path / "run", Model.of_experts(3), 2, 2)
+    path = "global_step3/mp_rank_00_model_states.pt"
+    tensors = {f"t{n}": torch.full((2, 3), float(n)).T for n in range(1500)}
+    client = {
+        "tensors": tensors,
+        "shapes": {f"s{n}": torch.Size((n % 3, 2)) for n in range(1500)},
+        "versions": {f"v{n}": {"version": n % 2} for n in range(1500)},
+    }
+    torch.save(torch.load(tmp_path / "run" / path, weights_only=False) | client, tmp_path / "run" / path)
+    ckptsvc.reshard(tmp_path / "run", tmp_path / "out", world_size=3, fsync=False)
+    found = torch.load(tmp_path / "out" / path, weights_only=False)
+    assert (found["shapes"], found["versions"]) == (client["shapes"], client["versions"])
+    assert len(set(map(id, found["versions"].values()))) == 1500
+    assert {name: (t.tolist(), t.stride()) for name, t in found["tensors"].items()} == {
+        name: (t.tolist(), t.stride()) for name, t in tensors.items()
+    }
