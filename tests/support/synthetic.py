@@ -138,3 +138,23 @@ def _sub_groups(group, world_size, size):
         split[-1][name] = shape
         filled += math.ceil(math.prod(shape) / world_size)
     return split
+
+
+def write_nvme_run(run, groups):
+    """Stage 3 on three ranks. The first group is in swap files, which have the same names on every rank."""
+    config = {"zero_optimization": {"stage": 3, "offload_optimizer": {"device": "nvme"}}}
+    truth = write_run(run, groups, 3, 3, client_state={"ds_config": config})
+    for rank, path in enumerate(sorted(run.glob("*/*optim_states.pt"))):
+        folder = path.parent / "offloaded_tensors" / f"rank{rank:02d}"
+        folder.mkdir(parents=True)
+
+        def swap_out(tree, folder=folder):
+            masters = tree["optimizer_state_dict"]["fp32_flat_groups"]
+            state = tree["optimizer_state_dict"]["optimizer_state_dict"]["state"][0]
+            for prefix, tensor in {"": masters[0], **{f"{name}-": state[name] for name in STATES}}.items():
+                (folder / f"{prefix}0_1.tensor.swp").write_bytes(tensor.numpy().tobytes().ljust(1024, b"\x7f"))
+                tensor.data = torch.empty(0)
+            masters[0].ds_id = "0_1"
+
+        rewrite(path, swap_out)
+    return truth

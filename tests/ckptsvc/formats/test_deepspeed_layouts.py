@@ -11,7 +11,7 @@ import torch
 
 import ckptsvc
 from tests.support.cases import Case, assert_export_is, assert_same_tensors, load_export, write_json
-from tests.support.synthetic import STATES, rewrite, write_run
+from tests.support.synthetic import rewrite, write_nvme_run
 
 LLAMA_RULES = {
     "*.o_proj.weight": 1,
@@ -278,21 +278,6 @@ def test_older_experts_without_their_shards_are_refused(copy_of, refusal):
 
 
 def test_swap_files_of_several_ranks(tmp_path, out):
-    config = {"zero_optimization": {"stage": 3, "offload_optimizer": {"device": "nvme"}}}
-    groups = [{"a": (7, 5), "b": (3,)}, {"c": (4,)}]
-    truth = write_run(tmp_path / "run", groups, 3, 3, client_state={"ds_config": config})
-    for rank, path in enumerate(sorted((tmp_path / "run").glob("*/*optim_states.pt"))):
-        folder = path.parent / "offloaded_tensors" / f"rank{rank:02d}"
-        folder.mkdir(parents=True)
-
-        def swap_out(tree, folder=folder):
-            masters = tree["optimizer_state_dict"]["fp32_flat_groups"]
-            state = tree["optimizer_state_dict"]["optimizer_state_dict"]["state"][0]
-            for prefix, tensor in {"": masters[0], **{f"{name}-": state[name] for name in STATES}}.items():
-                (folder / f"{prefix}0_1.tensor.swp").write_bytes(tensor.numpy().tobytes().ljust(1024, b"\x7f"))
-                tensor.data = torch.empty(0)
-            masters[0].ds_id = "0_1"
-
-        rewrite(path, swap_out)
+    truth = write_nvme_run(tmp_path / "run", [{"a": (7, 5), "b": (3,)}, {"c": (4,)}])
     ckptsvc.convert(tmp_path / "run", out, optimizer=True)
     assert_export_is(out, truth)

@@ -11,7 +11,12 @@ export function card(title, body, ...actions) {
   return h("section.card", h("header", h("h2", title), h("div.actions", actions)), body);
 }
 
-export const name = (text) => h("span.name", escaped(text));
+/** A long name wraps after a dot or a slash. */
+export function name(text) {
+  const parts = escaped(text).split(/(?<=[./])/);
+  return h("span.name", parts.map((part, at) => [at > 0 && h("wbr"), part]));
+}
+
 export const parameterAnchor = (id, parameter, state) =>
   following(() => parameterLink(id, parameter, state), h("a", name(parameter)));
 export const badge = (text, tone) => h("span.badge", { class: tone }, text);

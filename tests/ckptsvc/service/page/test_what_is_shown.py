@@ -13,6 +13,7 @@ from tests.support.browsing import card, downloaded, id_of, visit
 from tests.support.cases import FIXTURES
 from tests.support.planting import change_masters, write_intact_run
 from tests.support.processes import serving
+from tests.support.synthetic import write_nvme_run
 
 EMA = torch.arange(32.0).reshape(8, 4)
 TRAINERS = ["megatron-tp2-pp2", "verl-fsdp2-hybrid", "torchtitan0.2-fsdp2-tp2", "nanogpt"]
@@ -29,8 +30,7 @@ def server(tmp_path_factory):
     root = tmp_path_factory.mktemp("shown") / "runs"
     for name in TRAINERS:
         shutil.copytree(FIXTURES / "trainers" / name / "checkpoint", root / name)
-    for name in ("autotp-z2", "nvme-z3"):
-        shutil.copytree(FIXTURES / "checkpoints" / name / "checkpoint", root / name)
+    write_nvme_run(root / "nvme", [{"w": (6, 5)}])
     for model in ("actor", "critic"):
         shutil.copytree(root / "verl-fsdp2-hybrid/global_step_3/actor", root / "ppo/global_step_3" / model)
     client_state = {"ema": {"w": EMA}, "rng": {"cpu": torch.get_rng_state()}}
@@ -56,17 +56,22 @@ def server(tmp_path_factory):
         ("verl", "verl.*Ranks4ddp 2 . fsdp 2", "ddp 0, fsdp 1"),
         ("torchtitan", "DCP.*Ranks4", "rank 3"),
         ("nanogpt", "torch.save", "ckpt.pt"),
-        ("nvme", "DeepSpeed.*Ranks1", "rank 0"),
     ],
 )
 def test_each_format_is_described_and_drawn(page, server, name, tiles, label):
     visit(page, server, name)
     expect(page.locator(".tiles")).to_contain_text(re.compile(tiles))
     expect(card(page, "Health")).to_contain_text("Intact.")
-    page.get_by_role("searchbox").fill({"nvme": "weight", "torchtitan": "wq"}.get(name, "0 proj weight"))
+    page.get_by_role("searchbox").fill("wq" if name == "torchtitan" else "0 proj weight")
     page.get_by_role("treeitem").first.click()
     expect(page.locator(".fragments")).to_contain_text(label)
     expect(page.locator("canvas")).to_be_visible()
+
+
+def test_files_of_one_name_are_told_apart(page, server):
+    visit(page, server, "nvme", "parameter?name=w")
+    expect(page.locator(".fragments text")).to_have_text([f"rank {rank} · 10 values" for rank in range(3)])
+    expect(page.locator("details.card")).to_contain_text("offloaded_tensors/rank02/0_1.tensor.swp")
 
 
 def test_an_ema_can_be_chosen_downloaded_and_compared(page, server):

@@ -45,7 +45,7 @@ class Frame extends EventTarget {
       this.item = this.modelsOf = null;
       this.tree.clear();
       this.models.inert = true; // its choices are those of the step before
-      if (!this.run?.checkpoints.includes(id)) this.run = null;
+      if (!this.run?.checkpoints.includes(id)) this.run = this.centered = null;
     }
     this.route = route;
     this.showHeading();
@@ -60,7 +60,7 @@ class Frame extends EventTarget {
       this.showHeading();
       this.showModels(error?.code, signal);
       this.node.classList.toggle("without-tree", item?.health !== "ok");
-      this.tabs.hidden = !item || (item.health !== "ok" && !mayExport(item));
+      this.showTabs(!item);
       if (item?.health === "ok") this.tree.load(item, query.key);
       const key = item ? [versionOf(item, query.key), item.health] : error;
       return view.load(key, "Opening the step", (signal) =>
@@ -72,8 +72,7 @@ class Frame extends EventTarget {
   viewOf(item, signal) {
     const { view, query } = current();
     const onRun = (callback) => this.onRun(callback, signal);
-    const isPossible = item.health === "ok" || (view === "export" && mayExport(item));
-    const make = isPossible ? VIEWS.get(view) : unopened;
+    const make = isPossible(item, view) ? VIEWS.get(view) : unopened;
     const context = { item, query, key: query.key, signal, onRun, run: new Promise(onRun) };
     return make ? make({ ...context, showHealth: () => this.showHeading() }) : empty("There is no such view");
   }
@@ -111,13 +110,15 @@ class Frame extends EventTarget {
     poll(signal, update);
   }
 
-  showTabs() {
+  showTabs(isAbsent = false) {
     const { id, view: shown, query } = this.route;
     const tab = ([view, label]) => {
       const target = () => (view === shown ? location.hash : linkWithChoices(id, view));
       return following(target, h("a", { "aria-current": view === shown && "page" }, label));
     };
-    const tabs = Object.entries(TABS).filter(([view]) => view !== "parameter" || query.name || view === shown);
+    const isUseful = (view) => (view !== "parameter" || query.name || view === shown) && isPossible(this.item, view);
+    const tabs = Object.entries(TABS).filter(([view]) => view === "overview" || isUseful(view));
+    this.tabs.hidden = tabs.length < 2 || isAbsent;
     keepsFocus("tabs", fill(this.tabs, tabs.map(tab)));
   }
 
@@ -175,8 +176,10 @@ class Frame extends EventTarget {
   }
 }
 
-/** An option of the export may get past what keeps the step from opening. */
-const mayExport = (item) => Boolean(item.problem?.option) && item.health !== "ambiguous";
+/** An option of the export may get past what keeps a step from opening. */
+function isPossible(item, view) {
+  return !item?.problem || (view === "export" && Boolean(item.problem.option) && item.health !== "ambiguous");
+}
 
 async function openStep(id, key, signal) {
   try {
