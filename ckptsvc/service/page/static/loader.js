@@ -54,7 +54,14 @@ export class Loader {
       let answer = await get(signal);
       signal.throwIfAborted();
       poll(signal, async () => {
-        const next = await get(signal);
+        let next;
+        try {
+          next = await get(signal);
+        } catch (error) {
+          if (signal.aborted || error.code === "unreachable") return; // a banner says that the server is away
+          answer = undefined;
+          return fill(this.node, failure(error));
+        }
         if (signal.aborted || JSON.stringify(next) === JSON.stringify(answer)) return;
         const content = draw((answer = next));
         if (content !== this.node.firstChild) fill(this.node, content);

@@ -5,21 +5,26 @@ import { fill, h } from "./dom.js";
 import { poll } from "./loader.js";
 import { button, notice, serverNotice } from "./widgets.js";
 
+const AWAY_MILLISECONDS = 15_000;
+
 export const session = { access: null, tokens: false };
 const tabs = new BroadcastChannel(`ckptsvc ${location.pathname}`);
 let isAway = false;
 let cookieRemains = false; // after signing out while the server was away
 
 /** Whether the server accepts this tab. It also renews the cookie that download links need. */
-export async function refresh({ quietly = false } = {}) {
+export async function refresh({ quietly = false, signal } = {}) {
   const sent = token.get();
   let answer = { access: null, tokens: true };
   try {
-    answer = await call(["session"]);
+    answer = await call(["session"], { signal });
   } catch (error) {
     if (error.status !== 401) throw error;
   }
-  if (sent !== token.get()) return refresh({ quietly });
+  if (sent !== token.get()) {
+    if (!token.get() && answer.access) await clearCookie(); // this answer renewed it after the user signed out
+    return refresh({ quietly, signal });
+  }
   // Without a token the server accepts the cookie, but that says nothing about what the user's token allows.
   if (answer.tokens && !sent) answer.access = null;
   change(answer, quietly);
@@ -58,7 +63,7 @@ async function checkServer() {
   const wasAway = isAway;
   try {
     if (cookieRemains && !token.get()) await clearCookie();
-    await refresh();
+    await refresh({ signal: AbortSignal.timeout(AWAY_MILLISECONDS) });
     isAway = false;
   } catch {
     isAway = true;
@@ -99,7 +104,7 @@ export function signInForm() {
     }
   };
   const remains =
-    "You are signed out. The server did not answer, so download links work in this browser until it does.";
+    "You are signed out. The server did not answer, so the cookie for downloads is removed when it is back.";
   queueMicrotask(() => input.focus());
   return h(
     "main.gate",

@@ -1,6 +1,6 @@
 // The pieces that views share: cards, tables, and the empty, loading and error states.
 
-import { fill, h } from "./dom.js";
+import { h } from "./dom.js";
 import { escaped, integer } from "./format.js";
 import { following, parameterLink } from "./route.js";
 import { inPageWords } from "./wording.js";
@@ -14,7 +14,10 @@ export function card(title, body, ...actions) {
 /** A long name wraps after a dot or a slash. */
 export function name(text) {
   const parts = escaped(text).split(/(?<=[./])/);
-  return h("span.name", parts.map((part, at) => [at > 0 && h("wbr"), part]));
+  return h(
+    "span.name",
+    parts.map((part, at) => [at > 0 && h("wbr"), part]),
+  );
 }
 
 export const parameterAnchor = (id, parameter, state) =>

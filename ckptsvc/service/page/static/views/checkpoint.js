@@ -51,7 +51,7 @@ class Frame extends EventTarget {
     this.showHeading();
     this.showTabs();
     this.tree.follow(route.view === "parameter" ? query.name : null, query.q ?? "");
-    this.main.scrollTop = 0;
+    for (const scrolled of [this.main, this.node.parentNode]) scrolled?.scrollTo(0, 0); // the outer one on a phone
     this.followRun(signal);
     const view = new Loader(signal);
     const open = (signal) => openStep(id, query.key, signal);

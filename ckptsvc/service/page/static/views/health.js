@@ -14,6 +14,7 @@ const CODES = {
   copy_mismatch: "differs from the model's copy",
   replica_mismatch: "differs between ranks",
 };
+const SHOWN_ABOVE = ["metadata", "weights_not_stored", "optimizer_unavailable"];
 
 export function healthCard({ item, key, signal, showHealth }) {
   const label = "Checking every checksum and value";
@@ -46,8 +47,8 @@ export function healthCard({ item, key, signal, showHealth }) {
 
 function findings(item, result) {
   const located = result.findings.filter((finding) => finding.first_position);
-  const others = new Map(result.findings.filter((finding) => !finding.first_position).map((f) => [f.message, f]));
-  for (const shownAbove of item.warnings) if (others.get(shownAbove)?.severity !== "fault") others.delete(shownAbove);
+  const isNew = (finding) => !finding.first_position && !SHOWN_ABOVE.includes(finding.code);
+  const others = new Map(result.findings.filter(isNew).map((finding) => [finding.message, finding]));
   const errors = result.findings.filter((finding) => finding.severity === "fault").length;
   const tone = (finding) => (finding.severity === "fault" ? "bad" : "warn");
   const unchecked = !result.checked_bytes

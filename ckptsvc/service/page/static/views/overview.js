@@ -33,7 +33,7 @@ const ORDERS = [
 
 export function overview(context) {
   const { item } = context;
-  const missing = `This step does not hold ${counted(item.missing.length, "weight")} of the model, such as ${item.missing[0]}.`;
+  const missing = `This step does not hold ${counted(item.missing.length, "weight")} of the model: ${item.missing.slice(0, 3).join(", ")}${item.missing.length > 3 ? " and others" : ""}.`;
   return [
     settings(item),
     item.warnings.map((text) => serverNotice(text)),
