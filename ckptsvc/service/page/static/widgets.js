@@ -11,8 +11,10 @@ export function card(title, body, ...actions) {
   return h("section.card", h("header", h("h2", title), h("div.actions", actions)), body);
 }
 
-/** A long name wraps after a dot or a slash. */
-export function name(text) {
+export const name = (text) => h("span.name", escaped(text));
+
+/** A name that wraps after a dot or a slash. */
+export function longName(text) {
   const parts = escaped(text).split(/(?<=[./])/);
   return h(
     "span.name",
@@ -21,7 +23,7 @@ export function name(text) {
 }
 
 export const parameterAnchor = (id, parameter, state) =>
-  following(() => parameterLink(id, parameter, state), h("a", name(parameter)));
+  following(() => parameterLink(id, parameter, state), h("a", longName(parameter)));
 export const badge = (text, tone) => h("span.badge", { class: tone }, text);
 export const notice = (text, tone = "warn") => h("p.notice", { class: tone }, escaped(text));
 /** A problem or a warning from the server. */

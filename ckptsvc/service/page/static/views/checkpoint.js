@@ -6,7 +6,7 @@ import { escaped, stepLabel } from "../format.js";
 import { Loader, poll } from "../loader.js";
 import { healthOf, loadRunOf, versionOf } from "../registry.js";
 import { current, following, link, linkWithChoices } from "../route.js";
-import { empty, failure, name, notice } from "../widgets.js";
+import { empty, failure, longName, notice } from "../widgets.js";
 import { compareView } from "./compare.js";
 import { exportView } from "./export.js";
 import { overview, unopened } from "./overview.js";
@@ -128,7 +128,7 @@ class Frame extends EventTarget {
     const item = this.item ?? steps.find((step) => step.id === id);
     const isNumbered = item && item.step !== null;
     const owner = isNumbered || !item ? (this.run ?? item) : item;
-    fill(this.title, owner && name(owner.name), isNumbered && h("span.muted", stepLabel(item)));
+    fill(this.title, owner && longName(owner.name), isNumbered && h("span.muted", stepLabel(item)));
     document.title = `${escaped((view === "parameter" && query.name) || (item?.name ?? "Step"))} · ckptsvc`;
 
     const pill = (step) => {

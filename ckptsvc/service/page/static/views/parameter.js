@@ -19,6 +19,7 @@ import {
   corruption,
   empty,
   facts,
+  longName,
   name,
   parameterAnchor,
   segmented,
@@ -78,7 +79,7 @@ function title(item, detail) {
   const tie = detail.tied_to && parameterAnchor(item.id, detail.tied_to);
   return h(
     "div",
-    h("h2.title", name(detail.name)),
+    h("h2.title", longName(detail.name)),
     h(
       "p.badges",
       badge(shape(detail.shape)),
