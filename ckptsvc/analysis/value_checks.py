@@ -74,18 +74,26 @@ class ValueCheck:
     tensor: Tensor
     replicas: tuple[Tensor, ...]
     working_copy: Tensor | None
+    is_packed: bool = False  # 4-bit codes in a float dtype, in which any bits are valid
 
     @classmethod
-    def all_of(cls, parameter: Parameter) -> Iterator[ValueCheck]:
+    def all_of(cls, parameter: Parameter, is_packed: bool) -> Iterator[ValueCheck]:
         for state, tensor in parameter.tensors.items():
             copy = parameter.working_copy if state == WEIGHT else None
-            yield cls(parameter, state, tensor, parameter.replicas.get(state, ()), copy)
+            yield cls(parameter, state, tensor, parameter.replicas.get(state, ()), copy, is_packed)
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
         return self.tensor, *self.replicas, *(() if self.working_copy is None else (self.working_copy,))
 
     def measure(self, block: Block) -> Tallies:
+        return self._tallies(self._flag_bits(block) if self.is_packed else self._flag_values(block), block)
+
+    def _flag_bits(self, block: Block) -> list[_Flagged]:
+        bits = block.read_bits(self.tensor, "values")
+        return [("replica_mismatch", self.state, one, bits != block.read_bits(one, "copy")) for one in self.replicas]
+
+    def _flag_values(self, block: Block) -> list[_Flagged]:
         tensor, copy = self.tensor, self.working_copy
         values = block.read(tensor)
         largest = _largest(values, self.state in SECOND_MOMENTS)
@@ -108,6 +116,10 @@ class ValueCheck:
                         differs & ~has_own_finding(values) & ~has_own_finding(others),
                     )
                 )
+        return flagged
+
+    @staticmethod
+    def _tallies(flagged: list[_Flagged], block: Block) -> Tallies:
         tallies: Tallies = {}
         for code, state, stored, mask in flagged:
             for file, tally in _by_file(stored, block.start, mask):

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
-from itertools import chain
 
 from ..catalog import Catalog, Checksums, Extent, Parameter, Tensor
 from ..errors import DamagedCheckpoint
 from ..formats import Source, UnusedData, damaged_optimizer_file, format_of, placeholder_files
 from ..progress import Progress
 from ..storage import File, Store, relative_to_step
+from ..transforms.cast import is_packed
 from ..wording import counted, some
 from .findings import WORKING_COPY, Finding, Verification, findings_of, verdict_of
 from .scan import Mismatch, Scan
@@ -54,7 +54,8 @@ def verify_source(store: Store, source: Source, progress: Progress | None = None
 
 
 def _value_checks(catalog: Catalog) -> Iterator[ValueCheck]:
-    return chain.from_iterable(map(ValueCheck.all_of, catalog.stored))
+    for parameter in catalog.stored:
+        yield from ValueCheck.all_of(parameter, is_packed(parameter, catalog))
 
 
 def _check_unused(

@@ -24,19 +24,26 @@ _lock = threading.Lock()
 _idle: list[tuple[Decompressed, _Stream]] = []
 
 
-class _Stream:
+class _Compressed:
+    """What zstandard reads from. It must not refer to its `_Stream`: Python cannot free a cycle through that reader."""
+
     def __init__(self, file: File, start: int, length: int, read_range: ReadRange) -> None:
         self._file, self._start, self._next, self._stop = file, start, start, start + length
         self.read_range = read_range
-        self.position = self.crc = 0
-        source: Any = self
-        self._output = zstandard.ZstdDecompressor().stream_reader(source, read_size=_BLOCK, closefd=False)
 
     def read(self, size: int) -> bytes:
-        """Compressed bytes, for zstandard. The first read is short, because opening needs only the start."""
+        """The first read is short, because opening needs only the start."""
         size = min(size, self._stop - self._next, _FIRST_READ if self._next == self._start else size)
         self._next += size
         return self.read_range(self._file, self._next - size, size) if size else b""
+
+
+class _Stream:
+    def __init__(self, file: File, start: int, length: int, read_range: ReadRange) -> None:
+        self._file, self._start = file, start
+        self.position = self.crc = 0
+        self.source: Any = _Compressed(file, start, length, read_range)
+        self._output = zstandard.ZstdDecompressor().stream_reader(self.source, read_size=_BLOCK, closefd=False)
 
     def take(self, size: int) -> bytes:
         """Fewer bytes only at the end of the stream."""
@@ -71,7 +78,7 @@ def read_into(file: Decompressed, offset: int, buffer: memoryview, read_range: R
         if nearest := max(usable, key=lambda pair: pair[1].position, default=None):
             _idle.remove(nearest)
     stream = nearest[1] if nearest else _Stream(file.container, file.start, file.length, read_range)
-    stream.read_range = read_range
+    stream.source.read_range = read_range
     for stop in (file.member_start, offset, offset + len(buffer)):
         while (at := stream.position) < stop:
             data = stream.take_exactly(min(_BLOCK, stop - at))

@@ -95,9 +95,13 @@ def _holds_codes(parameter: Parameter, catalog: Catalog, is_bitsandbytes: bool) 
     name, shape, dtype = parameter.name, parameter.weight.shape, parameter.weight.dtype
     if not dtype.is_float:
         return dtype in _INTEGER_CODES and len(shape) > 1 and bool(_CODES.search(name.rpartition(".")[2]))
-    # bitsandbytes packs 4-bit codes into a single column of any dtype, such as bf16.
-    is_packed = shape[1:] == (1,) and parameter.kind != "trainable"
-    return dtype.size == 1 or (is_packed and (is_bitsandbytes or f"{name}.absmax" in catalog.parameters))
+    return dtype.size == 1 or is_packed(parameter, catalog, is_bitsandbytes)
+
+
+def is_packed(parameter: Parameter, catalog: Catalog, is_bitsandbytes: bool = False) -> bool:
+    """bitsandbytes packs 4-bit codes into a single column of any dtype, such as bf16."""
+    is_column = parameter.weight.shape[1:] == (1,) and parameter.kind != "trainable"
+    return is_column and (is_bitsandbytes or f"{parameter.name}.absmax" in catalog.parameters)
 
 
 def _kept_in_fp32(catalog: Catalog, config: Config | None) -> list[Parameter]:

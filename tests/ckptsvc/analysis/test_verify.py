@@ -357,3 +357,9 @@ def test_what_cannot_be_read_is_never_called_intact(cli, tmp_path):
     assert ckptsvc.verify_run(old).verdict == "unverified"
     assert "holds no checkpoint" in cli("verify", tmp_path, "--all").stderr
     assert cli("verify", old, "--all", "--step", 3).status == 2
+
+
+def test_packed_codes_whose_bits_spell_a_nan_are_no_fault():
+    checkpoint = ckptsvc.open(FIXTURES / "faults" / "qlora-bf16-storage" / "checkpoint")
+    assert any(tensor.isnan().any() for tensor in checkpoint.state_dict().values())
+    assert list(checkpoint.verify().findings) == []
