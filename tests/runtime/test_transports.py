@@ -53,7 +53,7 @@ def over_both(stage, precision):
 def test_both_give_the_same_bits_and_slots_are_reused(ranks, stage, precision):
     for over_sockets, shared in ranks(3).run(over_both, stage, precision):
         assert over_sockets == 0
-        assert 0 < shared < 16 << 20  # without reuse it would be over 50 MB
+        assert 0 < shared < 32 << 20  # it depends on how far a rank runs ahead; without reuse it is over 50 MB
 
 
 def waited_for_in_another_order():

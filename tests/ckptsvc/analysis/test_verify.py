@@ -360,6 +360,6 @@ def test_what_cannot_be_read_is_never_called_intact(cli, tmp_path):
 
 
 def test_packed_codes_whose_bits_spell_a_nan_are_no_fault():
-    checkpoint = ckptsvc.open(FIXTURES / "faults" / "qlora-bf16-storage" / "checkpoint")
-    assert any(tensor.isnan().any() for tensor in checkpoint.state_dict().values())
-    assert list(checkpoint.verify().findings) == []
+    source = FIXTURES / "faults" / "qlora-bf16-storage" / "checkpoint"
+    assert any(tensor.isnan().any() for tensor in ckptsvc.open(source).state_dict().values())
+    assert list(ckptsvc.verify(source).findings) == []

@@ -42,7 +42,7 @@ def test_catalogs_and_plans_are_evicted_by_their_tensor_count(tmp_path, monkeypa
     for name in "abc":
         write_run(tmp_path / name, [{f"w{n}": (2,) for n in range(40)}], 1, 2)
     steps = registry.Registry([str(tmp_path)])
-    plans, held = exports.ExportPlans(steps.store), []
+    plans, held = exports.ExportPlans(steps), []
     for entry in steps.entries():
         source = steps.source(entry.id)
         download = plans.file(source, ExportOptions(), "model.safetensors")
