@@ -104,7 +104,7 @@ def merging(run: Path, scratch: Path, rounds: int) -> bool:
 
 
 def main() -> None:
-    parser = measure.parser(__doc__, rounds=1)
+    parser = measure.parser(__doc__, rounds=2)
     parser.add_argument("--tiny", action="store_true", help="only check that the benchmark runs")
     given = parser.parse_args()
     given.checkpoints.mkdir(parents=True, exist_ok=True)

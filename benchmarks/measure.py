@@ -4,7 +4,6 @@ import argparse
 import compileall
 import os
 import shutil
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -44,7 +43,7 @@ def parser(description: str | None, rounds: int = 3) -> argparse.ArgumentParser:
     result = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     about = "where the benchmark checkpoints are kept; they take 13 GB, and some minutes to write the first time"
     result.add_argument("--checkpoints", type=Path, default=ROOT / "build" / "bench", metavar="DIR", help=about)
-    result.add_argument("--rounds", type=int, default=rounds, help="timed runs of each command, each after a warm-up")
+    result.add_argument("--rounds", type=int, default=rounds, help="how often the commands take turns")
     return result
 
 
@@ -69,24 +68,23 @@ def run_once(command: Command) -> Figures:
 
 
 def compare(commands: Mapping[str, Callable[[Path], Command]], scratch: Path, rounds: int) -> dict[str, Figures]:
-    """The median time and the highest peak memory of each command, which is given a path to write to.
+    """The shortest time and the highest peak memory of each command, which is given a path to write to.
 
-    The commands take turns. Each timed run follows an untimed one, which warms the cache with its input.
+    The commands take turns, and each runs twice in a row, so that the second run has its input in the cache. The
+    shortest time counts because on a virtual machine, writing into fresh memory is sometimes ten times as slow.
     """
     compileall.compile_dir(ROOT / "ckptsvc", quiet=1)  # as an installation does
     runs: dict[str, list[Figures]] = {name: [] for name in commands}
     for _ in range(rounds):
         for name, command in commands.items():
-            for _ in ("warm-up", "timed"):
+            for _ in range(2):
                 folder = Path(tempfile.mkdtemp(dir=scratch))
                 try:
-                    figures = run_once(command(folder / "out"))
+                    runs[name].append(run_once(command(folder / "out")))
                 finally:
                     shutil.rmtree(folder)
-            runs[name].append(figures)
     return {
-        name: Figures(statistics.median(run.seconds for run in all), max(run.peak_mb for run in all))
-        for name, all in runs.items()
+        name: Figures(min(run.seconds for run in all), max(run.peak_mb for run in all)) for name, all in runs.items()
     }
 
 
