@@ -66,6 +66,8 @@ def python_names(name, value, made_by_us=()):
         members = {key for kind in value.__mro__ if is_ours(kind) for key in vars(kind) if not key.startswith("_")}
         for member in members:
             found = getattr(value, member, None)
+            if getattr(found, "hooked", False) and not is_ours(found):
+                continue  # torch copies its `step` into an optimizer's class when the first instance is made
             yield from python_names(f"{name}.{member}", found if inspect.isfunction(found) else None)
     elif inspect.isfunction(value) and is_ours(value):
         yield from arguments(name, value)

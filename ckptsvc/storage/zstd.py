@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from typing import Any
 
 import zstandard
 from zlib_ng.zlib_ng import crc32
@@ -31,7 +30,7 @@ class _Compressed:
         self._file, self._start, self._next, self._stop = file, start, start, start + length
         self.read_range = read_range
 
-    def read(self, size: int) -> bytes:
+    def read(self, size: int = _BLOCK, /) -> bytes:
         """The first read is short, because opening needs only the start."""
         size = min(size, self._stop - self._next, _FIRST_READ if self._next == self._start else size)
         self._next += size
@@ -42,7 +41,7 @@ class _Stream:
     def __init__(self, file: File, start: int, length: int, read_range: ReadRange) -> None:
         self._file, self._start = file, start
         self.position = self.crc = 0
-        self.source: Any = _Compressed(file, start, length, read_range)
+        self.source = _Compressed(file, start, length, read_range)
         self._output = zstandard.ZstdDecompressor().stream_reader(self.source, read_size=_BLOCK, closefd=False)
 
     def take(self, size: int) -> bytes:

@@ -54,7 +54,7 @@ def test_the_server_offers_each_option(server):
     document = server.get("/openapi.json").json()
     assert document["components"]["schemas"]["JobOptions"]["properties"].keys() == OPTIONS.keys()
     for path, methods in document["paths"].items():
-        if path.startswith(("/v1/checkpoints/", "/v1/runs/")):
+        if path.startswith(("/v1/checkpoints/", "/v1/runs/")) and not path.endswith("/models"):  # it lists the keys
             query = {parameter["name"] for parameter in methods["get"]["parameters"]}
             assert query >= (QUERY_OPTIONS.keys() if "/files" in path else {"key"}), path
 

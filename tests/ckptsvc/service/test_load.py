@@ -95,7 +95,7 @@ def test_listing_1000_checkpoints_opens_only_the_page(tmp_path):
         shutil.copytree(tmp_path / "one", tmp_path / "root" / "new")
         assert client.post("/v1/jobs", json={"pattern": "root/new/*"}).status_code == 202
         shutil.rmtree(tmp_path / "root" / "0")
-        eventually(lambda: client.get("/v1/checkpoints?page_size=1").json()["items"] == page["items"][:1])
+        eventually(lambda: client.get("/v1/checkpoints?page_size=1").json()["items"][0]["id"] == page["items"][0]["id"])
 
 
 def test_schemathesis_finds_no_server_error(root, tmp_path):

@@ -86,4 +86,5 @@ def test_sub_models_of_other_types_than_the_default(model_type, sub_models, tmp_
     config = tiny.tiny_config(model_type, class_name)
     for key, sub_type in sub_models.items():
         setattr(config, key, tiny.tiny_config(sub_type, CLASSES[sub_type][0], 11, 11))
+    config.text_config.tie_word_embeddings = config.tie_word_embeddings  # as the constructor would leave them
     check(class_name, config, tmp_path)
