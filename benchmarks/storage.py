@@ -9,7 +9,6 @@ import argparse
 import contextlib
 import os
 import shutil
-import signal
 import statistics
 import subprocess
 import sys
@@ -167,7 +166,7 @@ def large_root(count: int, scratch: Path, idle_seconds: float = 20) -> list[bool
             eventually(lambda: any((scratch / "watched").glob("*/*/model.safetensors")))
             seconds = time.perf_counter() - began
         finally:
-            batch.send_signal(signal.SIGINT)
+            batch.terminate()  # a shell makes its background jobs ignore SIGINT
     met.append(measure.judge("seconds until a watch's first export", seconds, at_most=2))
     watch, handled = Watch(Batch(str(root), str(scratch / "out"), ExportOptions())), 0
     while handled < count:
