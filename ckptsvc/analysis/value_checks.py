@@ -87,7 +87,12 @@ class ValueCheck:
         return self.tensor, *self.replicas, *(() if self.working_copy is None else (self.working_copy,))
 
     def measure(self, block: Block) -> Tallies:
-        return self._tallies(self._flag_bits(block) if self.is_packed else self._flag_values(block), block)
+        flagged = self._flag_bits(block) if self.is_packed else self._flag_values(block)
+        tallies: Tallies = {}
+        for code, state, stored, mask in flagged:
+            for file, tally in _by_file(stored, block.start, mask):
+                _add(tallies, FindingKey(code, state, file), tally)
+        return tallies
 
     def _flag_bits(self, block: Block) -> list[_Flagged]:
         bits = block.read_bits(self.tensor, "values")
@@ -117,14 +122,6 @@ class ValueCheck:
                     )
                 )
         return flagged
-
-    @staticmethod
-    def _tallies(flagged: list[_Flagged], block: Block) -> Tallies:
-        tallies: Tallies = {}
-        for code, state, stored, mask in flagged:
-            for file, tally in _by_file(stored, block.start, mask):
-                _add(tallies, FindingKey(code, state, file), tally)
-        return tallies
 
     def merge(self, earlier: Tallies, later: Tallies) -> Tallies:
         for key, tally in later.items():

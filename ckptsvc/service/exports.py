@@ -66,7 +66,7 @@ class ExportPlans:
         return self.export(source, options).downloads
 
     def export(self, source: Source, options: ExportOptions) -> PlannedExport:
-        """It is cached, because computing an ETag visits every tensor."""
+        """The plan is cached, because computing an ETag visits every tensor."""
         options = self._registry.with_paths(options)
         inputs = find_inputs(self._store, [source], options, open_one=self._registry.open_step)
         if options.optimizer:

@@ -58,7 +58,7 @@ def _fetch(file: File, start: int, stop: int) -> memoryview:
 
 
 class BucketReader:
-    """`headers` gets what is fetched without having been asked for exactly: pages, guesses and small files."""
+    """`headers` caches the bytes that are fetched ahead of a read: pages, predicted ranges and small files."""
 
     def __init__(self, headers: Fetched | None = None) -> None:
         self._prefetched = Fetched()

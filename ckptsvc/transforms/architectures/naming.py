@@ -115,21 +115,21 @@ def with_tied_names(catalog: Catalog, architecture: Architecture, config: Config
     if config.get("share_encoder_decoder_embeddings") is False:  # this Marian has no `shared`, which its ties name
         return catalog
     parameters = dict(catalog.parameters)
-    ties = [tie for tie in architecture.ties if tie.holds_for(config) and _has_modules_of(tie, catalog, architecture)]
+    ties = [t for t in architecture.ties if t.holds_for(config) and not _is_for_another_head(t, catalog, architecture)]
     for absent, present in (*((tie.kept, tie.alias) for tie in ties), *((tie.alias, tie.kept) for tie in ties)):
         if absent not in parameters and present in parameters:
             parameters[absent] = parameters[present]
     return catalog if len(parameters) == len(catalog.parameters) else replace(catalog, parameters=parameters)
 
 
-def _has_modules_of(tie: Tie, catalog: Catalog, architecture: Architecture) -> bool:
-    """False if the alias lies in a head that this model has an alternative to, as DeBERTa's `cls`."""
-    head = architecture.tensors.children.get(tie.alias.partition(".")[0])
-    others = (
-        f"{part}." for part, child in architecture.tensors.children.items() if head and child.group == -head.group
-    )
-    alternatives = tuple(others) if head and head.group else ()
-    return not (alternatives and any(name.startswith(alternatives) for name in catalog.parameters))
+def _is_for_another_head(tie: Tie, catalog: Catalog, architecture: Architecture) -> bool:
+    """A class may have one of two heads. DeBERTa ties a weight in `cls`, which a model with `lm_predictions` lacks."""
+    modules = architecture.tensors.children
+    head = modules.get(tie.alias.partition(".")[0])
+    if head is None or not head.group:
+        return False
+    alternatives = tuple(f"{name}." for name, module in modules.items() if module.group == -head.group)
+    return any(name.startswith(alternatives) for name in catalog.parameters)
 
 
 def _saved_names(conversion: Conversion, numbers: tuple[int, ...], count: int) -> list[str]:

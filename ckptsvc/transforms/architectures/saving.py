@@ -196,7 +196,8 @@ def _with_ties_as_saved(live: Catalog, architecture: Architecture, config: Confi
                 f"are written, and {tie.setting} is set to false."
             )
         elif tie.setting and not tie.default and setting(config, tie.setting) is None and tie.holds_for(config):
-            config = with_setting(config, tie.setting, True)  # most classes of transformers 5 ignore `text_config`'s
+            # Only `text_config` states this tie, and most classes of transformers 5 read only the top level.
+            config = with_setting(config, tie.setting, True)
     untied = {tie.alias for tie in architecture.ties if not tie.holds_for(config) or _differ(tie, parameters)}
     names_of: dict[str, list[str]] = {}  # by stored name
     for name, parameter in live.parameters.items():

@@ -74,7 +74,9 @@ class Tie(NamedTuple):
         top, text = setting(config, self.setting), setting(config, f"text_config.{self.setting}")
         if text and config.get("model_type") in _TIED_BY_TEXT_CONFIG:
             return True
-        return bool(text or self.default if top is None else top)
+        if top is not None:
+            return bool(top)
+        return bool(text or self.default)
 
 
 class Size(NamedTuple):
