@@ -77,7 +77,7 @@ class Bins(NamedTuple):
         return Bins(exponent, first, counts)
 
     def start_and_width(self) -> tuple[float, float]:
-        """Those of its `Histogram`."""
+        """The lower edge of the first bin, and the width of a bin."""
         is_all_zeros = self.exponent == _SMALLEST_EXPONENT and not self.first and len(self.counts) == 1
         width = 1.0 if is_all_zeros else math.ldexp(1.0, self.exponent)
         return max(self.first * width, -sys.float_info.max), width

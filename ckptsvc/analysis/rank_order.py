@@ -49,7 +49,7 @@ class RankOrder(Generic[Key]):
         return False
 
     def batches(self) -> Iterator[list[tuple[Key, int, int]]]:
-        """Each has ranges of elements."""
+        """Each batch lists the element ranges to read together."""
         for partitions, members in self._members.items():
             for window in _neighbours(members):
                 step = max(1, _BATCH_BYTES // sum(member.length * member.total_size for member in window))

@@ -138,7 +138,7 @@ def _first_non_finite(summary: ValueSummary, values: Array, start: int) -> int |
 
 
 def _measure_small_tensors(jobs: Sequence[tuple[_Job, Held]], block: Block) -> dict[int, _Part]:
-    """For a small tensor the time goes into calling numpy, so like tensors become the rows of one array."""
+    """For a small tensor the time goes into calling numpy, so similar tensors become the rows of one array."""
     stacks: defaultdict[_Recipe, list[tuple[_Job, Held]]] = defaultdict(list)
     for job, held in jobs:
         if job.recipe.is_stackable:

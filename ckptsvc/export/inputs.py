@@ -124,7 +124,7 @@ def _open_model(store: Store, path: str, options: ReadOptions, open_one: OpenSte
 
 
 def earlier_steps(store: Store, source: Source, key: str | None) -> list[Step]:
-    """Those of the source's run that `last` may average it with, oldest first."""
+    """The earlier steps of the source's run, oldest first. `last` averages some of them with it."""
     number, earlier = Step.at(store, source.catalog.path).number(store), {}
     if number is not None and source.asset_dirs:
         with contextlib.suppress(NotFound):

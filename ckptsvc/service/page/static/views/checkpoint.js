@@ -176,7 +176,7 @@ class Frame extends EventTarget {
   }
 }
 
-/** An option of the export may get past what keeps a step from opening. */
+/** A step that does not open may still be exported with an option, such as allow_missing. */
 function isPossible(item, view) {
   return !item?.problem || (view === "export" && Boolean(item.problem.option) && item.health !== "ambiguous");
 }
